@@ -1,5 +1,6 @@
 """Triton's undocumented runtime: its installed backends, and a compiled kernel's launcher."""
 
+import copy
 from collections.abc import Callable
 from importlib.util import find_spec
 from typing import Any
@@ -23,3 +24,10 @@ def load_launcher(compiled: Any) -> tuple[Callable[..., None], list[Any]]:
     """
     launcher = compiled.run  # This loads the kernel, which sets `function`.
     return launcher, [compiled.function, compiled.packed_metadata, None, None, None]
+
+
+def copy_without_pdl(launcher: Any) -> Callable[..., None]:
+    """PDL is an attribute of the launch, so the same code runs without it and nothing compiles."""
+    launcher = copy.copy(launcher)
+    launcher.launch_pdl = False
+    return launcher

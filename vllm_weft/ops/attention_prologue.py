@@ -108,6 +108,8 @@ def _check(
             )
         if scale is not None and not scale.is_contiguous():
             return f"{name} is not contiguous"
+    if is_fp8 and (reason := checks.get_unsupported_fp8_reason(query.device)):
+        return reason
     if (query_gamma is None) != (key_gamma is None):
         return "only one of query_gamma and key_gamma is given"
     if kv_cache.stride(3) != 1 or not slot_mapping.is_contiguous():

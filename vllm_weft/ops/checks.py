@@ -1,21 +1,24 @@
 """Argument checks that ops share. They run on every call, so they stay cheap."""
 
-from torch import Tensor, bfloat16, dtype, float16, float32, int32, int64
+import functools
+
+from torch import Tensor, bfloat16, cuda, device, dtype, float16, float32, int32, int64
 
 KERNEL_DTYPES = (bfloat16, float16, float32)
 INDEX_DTYPES = (int32, int64)
+NO_FP8_REASON = "Triton writes FP8 only from compute capability 8.9"
 
 
 def check_same_device(**tensors: Tensor | None) -> None:
     """Raise unless every tensor is on the first one's device."""
-    device = None
+    first_device = None
     for name, tensor in tensors.items():
         if tensor is None:
             continue
-        if device is None:
-            first_name, device = name, tensor.device
-        elif tensor.device != device:
-            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {device}")
+        if first_device is None:
+            first_name, first_device = name, tensor.device
+        elif tensor.device != first_device:
+            raise ValueError(f"{name} is on {tensor.device}, but {first_name} is on {first_device}")
 
 
 def check_shape(name: str, tensor: Tensor | None, shape: tuple[int, ...]) -> None:
@@ -57,4 +60,12 @@ def get_unsupported_tensor_reason(*tensors: Tensor | None) -> str | None:
             return f"no kernel for {tensor.dtype}"
         if tensor.stride(-1) != 1:
             return f"the last dimension has stride {tensor.stride(-1)}; expected 1"
+    return None
+
+
+@functools.cache
+def get_unsupported_fp8_reason(tensor_device: device) -> str | None:
+    """Why no kernel writes FP8 on `tensor_device`, or None."""
+    if tensor_device.type == "cuda" and cuda.get_device_capability(tensor_device) < (8, 9):
+        return NO_FP8_REASON
     return None

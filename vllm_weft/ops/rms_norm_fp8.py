@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vllm_weft.ops import checks
 from vllm_weft.ops.registry import define
 from vllm_weft.ops.rms_norm import check_norm, normalize
 from vllm_weft.ops.samples import Sample
@@ -42,6 +43,7 @@ def _check(
             f"x has shape {list(x.shape)}; "
             f"expected [num_tokens, a multiple of group_size={group_size}]"
         )
+    reason = reason or checks.get_unsupported_fp8_reason(x.device)
     return reason or get_unsupported_shape_reason(x.shape[1], group_size)
 
 

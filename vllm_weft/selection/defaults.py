@@ -6,6 +6,7 @@
 from typing import TYPE_CHECKING
 
 from vllm_weft.ops import OPS
+from vllm_weft.ops.checks import NO_FP8_REASON
 from vllm_weft.ops.decode_attention import MAX_TOKENS
 from vllm_weft.report.records import Tokens
 from vllm_weft.selection.compiler import get_max_captured_tokens, get_uncompiled_reason
@@ -27,6 +28,13 @@ def get_architecture_reason() -> str | None:
     if not current_platform.is_device_capability_family(90):
         return "it was measured to win only on Hopper GPUs"
     return None
+
+
+def _get_fp8_reason() -> str | None:
+    from vllm.platforms import current_platform
+
+    lacks_fp8 = current_platform.is_cuda() and not current_platform.has_device_capability(89)
+    return NO_FP8_REASON if lacks_fp8 else None
 
 
 def get_batch_invariance_reason() -> str | None:
@@ -115,6 +123,8 @@ def select_attention_prologue(config: "VllmConfig", forced: bool) -> Selection:
     parallel = config.parallel_config
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
         return "context parallelism is not supported"
+    if config.cache_config.cache_dtype.startswith("fp8") and (reason := _get_fp8_reason()):
+        return reason
     if forced:
         return Tokens()
     device_type = config.device_config.device_type
@@ -137,4 +147,4 @@ def select_expert_sum_norm(config: "VllmConfig", forced: bool) -> Selection:
 def select_norm_fp8(config: "VllmConfig", forced: bool) -> Selection:
     if not (config.quant_config or forced):
         return "the model is not quantized"
-    return _get_disabled_reason(config, forced, "add_rms_norm_fp8") or Tokens()
+    return _get_fp8_reason() or _get_disabled_reason(config, forced, "add_rms_norm_fp8") or Tokens()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import fx
 
-from vllm_weft.compat.fx_ops import OpOverload
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.fusion import aten as find
 from vllm_weft.compilation.graphs import get_fake_value, insert_call
@@ -14,7 +13,6 @@ from vllm_weft.selection.defaults import MAX_DECODE_TOKENS
 from vllm_weft.selection.plan import select_kernels
 
 aten = torch.ops.aten
-_ALL_REDUCES = "vllm::all_reduce", "vllm::flashinfer_trtllm_fused_allreduce_norm"
 
 
 def _find_weight(transposed: fx.Node) -> fx.Node | None:
@@ -66,18 +64,6 @@ def _find_addends(node: fx.Node, weight: fx.Node) -> tuple[Any, Any, fx.Node]:
     return None, None, node
 
 
-def _is_all_reduce_output(node: Any) -> bool:
-    """FlashInfer's all-reduce releases its successor early, and vLLM has recorded NaNs from that.
-
-    `constant_weight=False` makes the projection start only after the all-reduce has completed.
-    """
-    while find.is_call(node, operator.getitem, *find.RESHAPES):
-        node = node.args[0]
-    is_functionalized = find.is_call(node, torch.ops.higher_order.auto_functionalized)
-    op = node.args[0] if is_functionalized else node.target
-    return isinstance(op, OpOverload) and op.name() in _ALL_REDUCES
-
-
 class FewTokenLinear(Pass):
     name = "few_token_linear"
     stage = Stage.AFTER_VLLM  # vLLM's fused all-reduce and norm saves more, so it goes first.
@@ -127,7 +113,7 @@ class FewTokenLinear(Pass):
                 activation,
                 *norm_args,
                 keep_normed,
-                not _is_all_reduce_output(x),
+                True,  # constant_weight
             )
             outputs = [
                 insert_call(graph, operator.getitem, fused, i)

@@ -33,6 +33,14 @@ class WeftCudaPlatform(WeftPlatform, CudaPlatform):
         return "vllm_weft.layers.attention.cuda.WeftFlashAttentionBackend"
 
     @classmethod
+    def update_block_size_for_backend(cls, vllm_config: Any) -> None:
+        from vllm_weft.ops.backends.triton import pdl
+
+        super().update_block_size_for_backend(vllm_config)
+        parallel = vllm_config.parallel_config
+        pdl.has_collectives = parallel.world_size_across_dp > 1 or parallel.enable_elastic_ep
+
+    @classmethod
     def set_additional_forward_context(
         cls, *, vllm_config: Any, num_tokens: int | None, **_: Any
     ) -> dict[str, Any]:

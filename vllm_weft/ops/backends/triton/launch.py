@@ -11,7 +11,8 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from vllm_weft.compat.torch_cuda import get_current_device, get_current_raw_stream
-from vllm_weft.compat.triton_runtime import has_backend, load_launcher
+from vllm_weft.compat.triton_runtime import copy_without_pdl, has_backend, load_launcher
+from vllm_weft.ops.backends.triton import pdl
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 # Only Triton's NVIDIA backend has the launcher that `Kernel` calls directly.
@@ -22,6 +23,7 @@ _MAX_KEYS = 4096
 
 class _Specialization(NamedTuple):
     launcher: Callable[..., None]
+    launcher_without_pdl: Callable[..., None]
     metadata: list[Any]
     constexpr_values: list[Any]
 
@@ -77,7 +79,8 @@ class Kernel:
     The first argument is a tensor and the last parameter is `PDL`, which is supplied here.
     Parameters in `do_not_specialize` change with the batch and never cause a compile.
     `device_asserts` keeps `tl.device_assert`. An `int` parameter has 32 bits. With the constant
-    `launch_pdl=False`, the kernel starts only after its predecessor has completed.
+    `launch_pdl=False`, the kernel starts only after its predecessor has completed. With no
+    programs it only compiles.
     """
 
     def __init__(
@@ -100,14 +103,16 @@ class Kernel:
         # A `CompiledKernel` unloads its function when it is destroyed, and CUDA graphs use that.
         self._loaded: set[Any] = set()
 
-    def __call__(self, num_programs: int, *arguments: Any, **constants: Any) -> None:
+    def __call__(
+        self, num_programs: int, *arguments: Any, launch_pdl: bool = True, **constants: Any
+    ) -> None:
         if _USES_JIT_LAUNCH:
             self.jit[(num_programs,)](*arguments, **constants, PDL=False)
             return
         device = arguments[0].get_device()
         if device != get_current_device():
             with torch.cuda.device(device):
-                return self(num_programs, *arguments, **constants)
+                return self(num_programs, *arguments, launch_pdl=launch_pdl, **constants)
 
         values, specialization_key = list(arguments), list(arguments)
         for index in self._pointer_indices:
@@ -124,20 +129,28 @@ class Kernel:
             if len(self._specializations) >= _MAX_KEYS:
                 self._specializations.clear()
             specialization = self._specializations[key] = self._compile(arguments, constants)
-        launcher, metadata, constexpr_values = specialization
+        if not num_programs:
+            return
+        launcher, launcher_without_pdl, metadata, constexpr_values = specialization
         stream = get_current_raw_stream(device)
+        with_collectives = pdl.has_collectives and is_hopper_or_later()
+        if with_collectives:
+            launch_pdl &= pdl.follows_own_kernel(stream)
+        launcher = launcher if launch_pdl else launcher_without_pdl
         launcher(num_programs, 1, 1, stream, *metadata, *values, *constexpr_values)
+        if with_collectives:
+            pdl.record_launch(stream)
 
     def _compile(self, arguments: tuple[Any, ...], constants: dict[str, Any]) -> _Specialization:
         for name, argument in zip(self._names, arguments, strict=False):
             if type(argument) is int and argument >= 2**31:
                 raise ValueError(f"{name}={argument}: sizes and strides must be below 2^31")
-        constants["PDL"] = pdl = is_hopper_or_later()
-        constants["launch_pdl"] = pdl and constants.get("launch_pdl", True)
+        constants["PDL"] = constants["launch_pdl"] = is_hopper_or_later()
         compiled = self.jit.warmup(*arguments, grid=(1,), **constants, **self._options)
         self._loaded.add(compiled)
         constexpr_values = [constants[name] for name in self._names[len(arguments) :]]
-        return _Specialization(*load_launcher(compiled), constexpr_values)
+        launcher, metadata = load_launcher(compiled)
+        return _Specialization(launcher, copy_without_pdl(launcher), metadata, constexpr_values)
 
 
 def kernel(

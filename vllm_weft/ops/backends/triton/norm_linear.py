@@ -3,6 +3,8 @@
 No kernel splits the reduction across programs, so none needs a second launch to finish.
 """
 
+from typing import Any
+
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -14,7 +16,13 @@ from vllm_weft.ops.backends.triton.device_functions import (
     load_f32,
     matmul,
 )
-from vllm_weft.ops.backends.triton.launch import cdiv, kernel, next_power_of_2, wait_for_pdl
+from vllm_weft.ops.backends.triton.launch import (
+    INTERPRETED,
+    cdiv,
+    kernel,
+    next_power_of_2,
+    wait_for_pdl,
+)
 from vllm_weft.ops.backends.triton.rms_norm import load_sum, normalize_rows, rms_norm
 
 
@@ -251,6 +259,10 @@ def _tensor_core_linear(
     )
 
 
+# The layouts of the layers whose kernels are compiled for every small batch.
+_compiled_layouts: set[tuple[Any, ...]] = set()
+
+
 def norm_linear(
     out: Tensor,
     residual_out: Tensor | None,
@@ -264,12 +276,42 @@ def norm_linear(
     activation: str | None,
     constant_weight: bool,
 ) -> None:
+    per_token = out, residual_out, norm_out, x, residual
+    parameters = gamma, epsilon, weight, bias, activation, constant_weight
+    _launch_for_batch(x.shape[0], *per_token, *parameters)
+    if not constant_weight or INTERPRETED:
+        return
+    # vLLM warms a layer up on one token count, and may then serve it the other kernel's.
+    tensors = *per_token, gamma, weight, bias
+    layouts = (None if t is None else (t.dtype, t.stride()) for t in tensors)
+    if (key := (weight.shape, activation, epsilon, *layouts)) not in _compiled_layouts:
+        _compiled_layouts.add(key)
+        without_rows = [None if t is None else t[:0] for t in per_token]
+        for batch_size in (1, tiling.MIN_TENSOR_CORE_BLOCK_M):
+            _launch_for_batch(batch_size, *without_rows, *parameters)
+
+
+def _launch_for_batch(
+    batch_size: int,
+    out: Tensor,
+    residual_out: Tensor | None,
+    norm_out: Tensor | None,
+    x: Tensor,
+    residual: Tensor | None,
+    gamma: Tensor | None,
+    epsilon: float | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    constant_weight: bool,
+) -> None:
+    """Launch the kernels that suit `batch_size` tokens. If `x` has no rows, only compile them."""
     num_tokens, in_features = x.shape
     out_features = weight.shape[0]
     constants = {"OUT_FEATURES": out_features, "IN_FEATURES": in_features, "ACTIVATION": activation}
     operands = weight, weight.stride(0), bias, num_tokens
-    is_gemv = num_tokens == 1 and in_features <= tiling.MAX_GEMV_IN_FEATURES
-    if is_gemv or num_tokens * weight.nbytes <= tiling.MAX_GEMV_BYTES:
+    is_gemv = batch_size == 1 and in_features <= tiling.MAX_GEMV_IN_FEATURES
+    if is_gemv or batch_size * weight.nbytes <= tiling.MAX_GEMV_BYTES:
         gemv_config = tiling.get_gemv_config(out_features, in_features)
         writes_norm = residual_out is not None or norm_out is not None
         _norm_linear(
@@ -306,9 +348,9 @@ def norm_linear(
             launch_pdl=constant_weight,
         )
         x = norm_out
-    config = tiling.get_tensor_core_config(out_features, in_features, num_tokens, x.element_size())
+    config = tiling.get_tensor_core_config(out_features, in_features, batch_size, x.element_size())
     _tensor_core_linear(
-        cdiv(out_features, config.BLOCK_N),
+        cdiv(out_features, config.BLOCK_N) if num_tokens else 0,
         out,
         x,
         x.stride(0),

@@ -22,6 +22,7 @@ from vllm_weft.ops.backends.triton.launch import (
 MAX_GEMV_BYTES = 8 << 20
 # Longer weight rows do not fit the registers of the GEMV kernel.
 MAX_GEMV_IN_FEATURES = 16384
+MIN_TENSOR_CORE_BLOCK_M = 8
 # What one warp loads in one instruction, and the most weights that a thread holds without spilling.
 _WARP_ELEMENTS = 256
 _THREAD_ELEMENTS = 256
@@ -78,7 +79,7 @@ def get_tensor_core_config(
     out_features: int, in_features: int, num_tokens: int, element_size: int
 ) -> TensorCoreConfig:
     """With one program on an SM, a deep pipeline; with more, shallow ones that share the SM."""
-    block_m = 8 if num_tokens <= 8 else 16
+    block_m = max(next_power_of_2(num_tokens), MIN_TENSOR_CORE_BLOCK_M)
     has_one_program_per_sm = out_features <= 16 * get_num_sms()
     block_bytes = 1024 if has_one_program_per_sm or in_features > 2048 else 512
     max_stages = 5 if has_one_program_per_sm else 3
