@@ -3,6 +3,8 @@ import os
 
 import pytest
 
+from tests.support import simulator
+
 # Read when torch loads. OpenMP's default spin count starves the tests' child processes.
 os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
@@ -24,19 +26,44 @@ if timeout := os.environ.get("HF_HUB_ETAG_TIMEOUT"):
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 HAS_GPU = torch.cuda.device_count() > 0
+# For the tests that use a GPU if there is one.
+DEVICE, DEVICE_MARKS = ("cuda", [pytest.mark.gpu]) if HAS_GPU else ("cpu", [])
 if not HAS_GPU and not importlib.util.find_spec("torch_npu"):
     from tests.ops import interpreter
 
     interpreter.enable()
 
 
-def pytest_configure(config):
-    config.addinivalue_line("markers", "slow: run by CI; select them with -m 'not matrix'")
+def pytest_addoption(parser):
+    parser.addoption("--fail-on-skip", action="store_true", help="a skipped test fails")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if hasattr(item, "callspec") and item.callspec.params.get("device") == "cuda":
+            item.add_marker("gpu")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("real_gpu") and simulator.IS_SIMULATED:
+        pytest.skip("too large for the simulator")
+    if (marker := item.get_closest_marker("num_gpus")) and torch.cuda.device_count() < marker.args[
+        0
+    ]:
+        pytest.skip(f"needs {marker.args[0]} GPUs")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--fail-on-skip"):
+        report.outcome, report.longrepr = "failed", f"--fail-on-skip: {report.longrepr}"
+    elif report.passed and report.when == "call" and simulator.ERROR_PREFIX in report.capstderr:
+        report.outcome, report.longrepr = "failed", "the simulator could not run a kernel"
+    return report
 
 
 @pytest.fixture(autouse=True)

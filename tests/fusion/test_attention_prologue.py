@@ -10,7 +10,7 @@ from vllm.utils.torch_utils import _encode_layer_name
 from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl
 from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE, DEVICE_MARKS
 from vllm_weft.compilation.base import Tokens
 from vllm_weft.compilation.passes.attention_prologue import AttentionPrologue
 from vllm_weft.layers import layer_ops
@@ -20,8 +20,10 @@ from vllm_weft.ops.rms_norm_fp8 import FP8
 from vllm_weft.ops.rotary_embedding import make_sample_cos_sin_cache, rotated
 from vllm_weft.ops.samples import Inputs
 
+pytestmark = DEVICE_MARKS
+
 NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, NUM_TOKENS = 4, 2, 16, 5
-NEW = Inputs(NUM_TOKENS, torch.float32, "cuda" if HAS_GPU else "cpu")
+NEW = Inputs(NUM_TOKENS, torch.float32, DEVICE)
 layer_ops.register_ops()
 
 

@@ -8,7 +8,7 @@ import torch
 from vllm.config import set_current_vllm_config
 from vllm.v1.attention.backends import flash_attn
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE, DEVICE_MARKS
 from tests.support.config import create_cuda_config
 from tests.support.models import save_tiny_model
 from vllm_weft.layers.attention import cuda as attention
@@ -17,6 +17,8 @@ from vllm_weft.ops import backend_registry
 from vllm_weft.ops.compare import assert_close
 from vllm_weft.ops.decode_attention import _make_sample, decode_attention
 from vllm_weft.ops.samples import Inputs
+
+pytestmark = DEVICE_MARKS
 
 NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, WINDOW = 4, 2, 16, 20
 
@@ -47,7 +49,7 @@ def test_kernel_runs_only_for_small_causal_decode_batches(
     model, monkeypatch, num_tokens, options, metadata, is_launched
 ):
     options = {"alibi_slopes": None, "sliding_window": None, "kv_cache_dtype": "auto"} | options
-    new = Inputs(num_tokens, torch.float32, "cuda" if HAS_GPU else "cpu")
+    new = Inputs(num_tokens, torch.float32, DEVICE)
     sample = _make_sample(NUM_HEADS, NUM_KV_HEADS, HEAD_SIZE, 50, options["sliding_window"] or 0)(
         new
     )

@@ -12,7 +12,7 @@ PASSES = "attention_prologue", "few_token_linear", "moe_decode", "moe_prefill", 
 matrix = pytest.mark.matrix
 pytestmark = [
     pytest.mark.slow,
-    pytest.mark.skipif(HAS_GPU, reason="FlashAttention has no fp32; see test_gpu_engines"),
+    pytest.mark.skipif(HAS_GPU, reason="FlashAttention has no fp32; see tests/gpu"),
 ]
 
 

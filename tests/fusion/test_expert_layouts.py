@@ -8,12 +8,14 @@ from torch.nn import functional
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
 from vllm.model_executor.layers.fused_moe.oracle import unquantized
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE, DEVICE_MARKS
 from vllm_weft.layers.moe.support import W13_LAYOUTS
 from vllm_weft.ops import backend_registry
 from vllm_weft.ops.compare import assert_close
 from vllm_weft.ops.experts import experts, get_max_decode_tokens
 from vllm_weft.ops.samples import Inputs
+
+pytestmark = DEVICE_MARKS
 
 NUM_EXPERTS, TOP_K, HIDDEN_SIZE = 4, 2, 64
 
@@ -40,7 +42,7 @@ def convert_weights(backend, w13, w2):
 @pytest.mark.parametrize("intermediate_size", [40, 160])
 @pytest.mark.parametrize("backend_name", W13_LAYOUTS)
 def test_kernels_read_converted_weights(backend_name, intermediate_size, num_tokens):
-    new = Inputs(num_tokens, torch.float32, "cuda" if HAS_GPU else "cpu")
+    new = Inputs(num_tokens, torch.float32, DEVICE)
     w13 = new.randn(NUM_EXPERTS, 2 * intermediate_size, HIDDEN_SIZE, scale=0.1)
     w2 = new.randn(NUM_EXPERTS, HIDDEN_SIZE, intermediate_size, scale=0.1)
     x, (topk_weights, topk_ids) = (

@@ -1,18 +1,16 @@
-from types import SimpleNamespace
-
 import pytest
 import torch
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 from vllm import ir
-from vllm.distributed import parallel_state
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE, DEVICE_MARKS
 from tests.fusion.graphs import compile_with_pass
 from vllm_weft.compilation.passes.few_token_linear import FewTokenLinear
-from vllm_weft.ops import backend_registry
 from vllm_weft.ops.compare import assert_close
-from vllm_weft.ops.norm_linear import ACTIVATIONS, norm_linear
+from vllm_weft.ops.norm_linear import ACTIVATIONS
+
+pytestmark = DEVICE_MARKS
 
 HIDDEN_SIZE = 32
 
@@ -83,7 +81,7 @@ def run_pass(model):
         (2 * HIDDEN_SIZE, HIDDEN_SIZE),
         (2 * HIDDEN_SIZE,),
     )
-    args = [torch.randn(shape, device="cuda" if HAS_GPU else "cpu") for shape in shapes]
+    args = [torch.randn(shape, device=DEVICE) for shape in shapes]
     results, outcome, ops = compile_with_pass(FewTokenLinear, model, *args)
     for actual, expected in zip(tree_leaves(results), tree_leaves(model(*args)), strict=True):
         assert_close(actual, expected)
@@ -116,26 +114,3 @@ def test_computed_weight_falls_back_to_aten():
     outcome, ops = run_pass(lambda x, residual, gamma, w, bias: functional.linear(x, w * gamma))
     assert torch.ops.aten.mm.default in ops
     assert ["computed" in reason for reason in outcome.left_alone] == [True]
-
-
-def test_a_projection_after_an_all_reduce_does_not_start_early(monkeypatch):
-    group = SimpleNamespace(_all_reduce_out_place=lambda x: x * 2)
-    monkeypatch.setitem(parallel_state._groups, "doubling", lambda: group)
-    constant_weight_arguments, launch = [], norm_linear.launch
-
-    def record_launch(kernels, x, *arguments):
-        if type(x) is torch.Tensor:
-            constant_weight_arguments.append(arguments[-1])
-        return launch(kernels, x, *arguments)
-
-    def model(x, residual, gamma, w, bias):
-        reduced = torch.ops.vllm.all_reduce(x, "doubling")
-        y, _ = ir.ops.fused_add_rms_norm(reduced, residual, gamma, 1e-3)
-        return functional.linear(functional.linear(y, w)[:, :HIDDEN_SIZE], w)
-
-    kernels = backend_registry.load_kernels("triton", norm_linear.file)
-    monkeypatch.setattr(norm_linear, "kernels", lambda device_type: kernels)
-    monkeypatch.setattr(norm_linear, "launch", record_launch)
-    run_pass(model)
-
-    assert constant_weight_arguments == [False, True]

@@ -33,7 +33,7 @@ from vllm_weft.ops.rms_norm import npu_add_rms_norm_bias
 from vllm_weft.ops.route import route
 from vllm_weft.selection import plan
 
-pytestmark = pytest.mark.skipif(HAS_GPU, reason="test_gpu_engines runs this layer on the GPU")
+pytestmark = pytest.mark.skipif(HAS_GPU, reason="tests/gpu runs this layer on the GPU")
 HIDDEN_SIZE, MAX_TOKENS, DTYPE = 16, 64, torch.bfloat16
 UnquantizedMethod = unquantized_fused_moe_method.UnquantizedFusedMoEMethod
 

@@ -7,12 +7,14 @@ from vllm.config import VllmConfig, set_current_vllm_config
 from vllm.model_executor.layers.quantization.input_quant_fp8 import QuantFP8
 from vllm.model_executor.layers.quantization.utils.quant_utils import GroupShape
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE, DEVICE_MARKS
 from tests.fusion.graphs import compile_with_pass
 from vllm_weft.compilation.passes.norm_fp8 import NormFp8
 from vllm_weft.ops.compare import TOLERANCES, assert_close
 from vllm_weft.ops.rms_norm_fp8 import add_rms_norm_fp8
 from vllm_weft.ops.samples import Inputs
+
+pytestmark = DEVICE_MARKS
 
 
 @pytest.fixture(scope="module")
@@ -22,7 +24,7 @@ def quantize():
 
 
 def run(model, dtype):
-    new = Inputs(5, dtype, "cuda" if HAS_GPU else "cpu")
+    new = Inputs(5, dtype, DEVICE)
     args = new.randn_per_token(96), new.randn_per_token(96), new.norm_weight(96)
     (values, scales, other), outcome, ops = compile_with_pass(NormFp8, model, *args)
     expected = model(*args)

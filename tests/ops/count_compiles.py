@@ -4,7 +4,7 @@ import re
 
 import torch
 
-from tests.ops.compile_for_hopper import install_mock_hopper_driver
+from tests.ops.mock_driver import install_mock_driver
 from vllm_weft.ops import OPS, backend_registry, decode_attention
 from vllm_weft.ops.backends.triton.launch import Kernel
 from vllm_weft.ops.samples import Inputs
@@ -48,7 +48,7 @@ CASES = [
 
 def main():
     compiled_kernels, kernels = {}, set()
-    install_mock_hopper_driver(lambda compiled: compiled_kernels.setdefault(id(compiled), compiled))
+    install_mock_driver(90, lambda compiled: compiled_kernels.setdefault(id(compiled), compiled))
     launch = Kernel.__call__
 
     def record_launch(kernel, *args, **kwargs):
@@ -73,5 +73,21 @@ def main():
             assert accesses and all(".v4." in access for access in accesses), accesses
 
 
+def check_projection_compiles_once_for_every_small_batch():
+    compiled_names, compile_kernel = [], Kernel._compile
+
+    def record_compile(kernel, *args):
+        compiled_names.append(kernel.jit.__name__)
+        return compile_kernel(kernel, *args)
+
+    Kernel._compile = record_compile
+    op = OPS["norm_linear"]
+    for num_tokens in range(1, 9):
+        args = op.samples["large, silu"](Inputs(num_tokens, torch.bfloat16, "cpu"))
+        op.run_with(backend_registry.load_kernels("triton", op.file), *args, True)
+        assert compiled_names == ["_norm_linear", "_rms_norm", "_tensor_core_linear"]
+
+
 if __name__ == "__main__":
     main()
+    check_projection_compiles_once_for_every_small_batch()

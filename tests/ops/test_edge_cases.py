@@ -1,6 +1,5 @@
 """Invalid arguments, extreme values and random shapes."""
 
-import subprocess
 import sys
 
 import pytest
@@ -8,7 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE
 from tests.ops.support import (
     DTYPES,
     assert_kernel_matches,
@@ -80,6 +79,7 @@ def test_rounding_matches_vllm(op, kernels, device):
 
 
 @pytest.mark.gpu
+@pytest.mark.real_gpu
 def test_norm_of_over_int32_max_elements():
     x = torch.empty(175000, 12288, dtype=torch.bfloat16, device="cuda").normal_()
     expected = OPS["rms_norm"].reference(x[-2:], None, 1e-6)
@@ -204,7 +204,7 @@ def test_negative_int64_expert_adds_nothing(op, kernels, device, num_tokens, nam
 
 @parametrize(("num_local_experts", "top_k", "intermediate_size"), [(0, 2, 8), (4, 0, 8), (4, 2, 0)])
 def test_experts_with_empty_dimension_return_zeros(num_local_experts, top_k, intermediate_size):
-    inputs = Inputs(3, torch.float32, "cuda" if HAS_GPU else "cpu")
+    inputs = Inputs(3, torch.float32, DEVICE)
     x, w13 = inputs.randn_per_token(16), inputs.randn(num_local_experts, 2 * intermediate_size, 16)
     w2 = inputs.randn(num_local_experts, 16, intermediate_size)
     expert_map = torch.arange(4, device=inputs.device).clamp(max=num_local_experts - 1)
@@ -233,20 +233,3 @@ def test_norm_of_empty_rows(op, kernels, device):
 def test_window_larger_than_any_sequence(op, kernels, device, window):
     arguments = build_arguments(op, device=device, num_tokens=1) | {"window": window}
     assert_kernel_matches(op, kernels, tuple(arguments.values()))
-
-
-def test_new_sequence_length_compiles_nothing():
-    command = [sys.executable, "-m", "tests.ops.count_compiles"]
-    process = subprocess.run(command, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr[-4000:]
-
-
-@pytest.mark.skipif(HAS_GPU, reason="on a GPU, the other tests compile them")
-@pytest.mark.slow
-def test_kernels_compile_for_hopper():
-    command = [sys.executable, "-m", "tests.ops.compile_for_hopper"]
-    process = subprocess.run(command, capture_output=True, text=True)
-    assert process.returncode == 0, process.stderr[-4000:]
-    kernels = [line.split() for line in process.stdout.splitlines()]
-    assert len({name for name, *_ in kernels}) == 12
-    assert all(int(shared) <= 232448 and waits == "True" for _, shared, waits in kernels)

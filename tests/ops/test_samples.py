@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.conftest import HAS_GPU
+from tests.conftest import DEVICE, HAS_GPU
 from tests.ops.support import DTYPES, assert_sample_matches, implementations
 from vllm_weft.compat.torch_library import tree_leaves
 from vllm_weft.ops import OPS
@@ -17,7 +17,6 @@ CASES = [
     for implementation in implementations()
     for name in implementation.values[0].samples
 ]
-DEVICE = "cuda" if HAS_GPU else "cpu"
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -1,7 +1,6 @@
 """Runs real vLLM engines in child processes with isolated caches, and reads their reports."""
 
 import contextlib
-import functools
 import os
 import pickle
 import subprocess
@@ -16,10 +15,13 @@ import cloudpickle
 import requests
 
 from tests.support.models import Completion
+from tests.support.simulator import assert_all_kernels_ran
 from vllm_weft.benchmark import engine
 from vllm_weft.benchmark.process import EngineProcess, start_server
 
 ROOT = Path(__file__).parents[2]
+# Shared by engines, since on a miss vLLM inspects the model class in a new interpreter.
+MODEL_INFO_CACHE = ROOT / ".pytest_cache" / "modelinfos"
 START_TIMEOUT = 1200
 NUM_OUTPUT_TOKENS = 4
 SMALL_ENGINE = {
@@ -60,17 +62,12 @@ def get_python_path() -> str:
     return os.pathsep.join([str(ROOT), *filter(None, [os.environ.get("PYTHONPATH")])])
 
 
-@functools.cache
-def _get_model_info_cache() -> tempfile.TemporaryDirectory:
-    """Shared by engines, since on a miss vLLM inspects the model class in a new interpreter."""
-    return tempfile.TemporaryDirectory()
-
-
 def _create_env(directory: Path, env: dict[str, str] | None, cache: Path | None) -> dict[str, str]:
     cache = cache or directory / "cache"
     cache.mkdir(parents=True, exist_ok=True)
+    MODEL_INFO_CACHE.mkdir(parents=True, exist_ok=True)
     with contextlib.suppress(FileExistsError):
-        (cache / "modelinfos").symlink_to(_get_model_info_cache().name)
+        (cache / "modelinfos").symlink_to(MODEL_INFO_CACHE)
     inherited = {k: v for k, v in os.environ.items() if not k.startswith("VLLM_WEFT_")}
     return inherited | {
         "PYTHONPATH": get_python_path(),
@@ -110,6 +107,7 @@ def run_engine(
             process.wait(timeout)
         if process.returncode:
             raise process.create_error(f"the engine exited with status {process.returncode}")
+        assert_all_kernels_ran(process.read_log())
         result = pickle.loads((directory / "result").read_bytes())
         return EngineRun(result, read_report(directory / "report"), process.read_log())
 
@@ -151,8 +149,15 @@ class Server:
     def report(self) -> Report:
         return read_report(self.directory / "report")
 
+    @property
+    def log(self) -> str:
+        return (self.directory / "log").read_text(errors="replace")
+
+    def get_metrics(self) -> str:
+        return requests.get(f"{self.url}/metrics", timeout=60).text
+
     def post(self, path: str, body: dict[str, Any], headers: dict[str, str] | None = None) -> Any:
-        reply = requests.post(self.url + path, json=body, headers=headers, timeout=300)
+        reply = requests.post(self.url + path, json=body, headers=headers, timeout=START_TIMEOUT)
         assert reply.ok, reply.text
         return reply.json()
 
@@ -191,7 +196,8 @@ def serve(
         with start_server(
             str(model), flags, env, directory / "log", timeout=START_TIMEOUT, new_session=True
         ) as url:
-            yield Server(url, directory)
+            yield (server := Server(url, directory))
+        assert_all_kernels_ran(server.log)
 
 
 def _run_job(directory: Path) -> None:

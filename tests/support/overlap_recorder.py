@@ -2,7 +2,6 @@
 
 import torch
 
-from tests.support.graph_recorder import GraphRecorder
 from vllm_weft.ops import async_collectives
 
 starts, start_work = [], async_collectives._start_work
@@ -25,7 +24,7 @@ def record_start(x, kind):
 async_collectives._start_work = record_start
 
 
-class OverlapRecorder(GraphRecorder):
+class OverlapRecorder:
     def pop_starts(self):
         recorded, starts[:] = list(starts), []
         return recorded

@@ -1,4 +1,4 @@
-"""Sequence parallelism and overlap over NCCL, in CUDA graphs, with all ranks on one GPU."""
+"""Sequence parallelism, overlap and PDL over NCCL, in CUDA graphs, on 2 and 4 GPUs."""
 
 import functools
 import json
@@ -8,32 +8,37 @@ import pytest
 import torch
 
 import vllm_weft.ops  # noqa: F401
-from tests.support import models, single_gpu
+from tests.gpu.support import GPU_ENGINE
+from tests.support import models
 from tests.support.engine import SMALL_ENGINE, generate, run_engine, serve
 
 pytestmark = pytest.mark.gpu
 
 # Prompts of captured sizes, of sizes that are padded to one, and of sizes that no graph replays.
 PROMPTS = models.random_prompts(1, 2, 3, 5, 7, 8, 41)
-ENGINE = {
+ENGINE = GPU_ENGINE | {
     "dtype": "float16",
+    "max_model_len": 64,
+    "max_num_batched_tokens": 64,
     "tensor_parallel_size": 2,
     "enable_expert_parallel": True,
     "distributed_executor_backend": "mp",
     "disable_custom_all_reduce": True,
-    "gpu_memory_utilization": 0.03,
     "moe_backend": "triton",
-    "enable_flashinfer_autotune": False,
-    "worker_extension_cls": "tests.support.graph_recorder.GraphRecorder",
 }
 NO_FUSED_ALL_REDUCE = {"pass_config": {"fuse_allreduce_rms": False}}
 # Every expert is used, so that rounding cannot change a token's route.
 MODEL_CONFIG = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
     "head_dim": 64,
     "num_experts": 4,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 128,
 }
+# After the embedding, and after each layer's attention and MLP.
+NUM_ALL_REDUCES = 1 + 2 * 2
 
 
 @pytest.fixture
@@ -44,94 +49,141 @@ def model(tmp_path):
 def assert_close_to_transformers(model, prompts, completions):
     """fp16 against fp32. One incorrect token's hidden state changes a logprob by over 0.1."""
     for prompt, completion in zip(prompts, completions, strict=True):
-        logits = models.load_model(model)(torch.tensor([prompt + completion.tokens])).logits[0]
-        steps = logits[len(prompt) - 1 : -1].log_softmax(-1)
+        steps = models.compute_logprobs(model, prompt, completion.tokens)
         expected = steps[range(len(steps)), completion.tokens].tolist()
         assert completion.logprobs == pytest.approx(expected, abs=0.03)
 
 
-def assert_replayed_reduce_scatters(records):
+def assert_launches_are_safe(records):
     assert records
     for record in records:
-        assert record["num_captured_reduce_scatters"] and record["num_replays"], record
+        assert record["num_replays"], record
+        assert not record.get("num_pdl_launches_after_collectives"), record
+        assert not record["compiled_while_serving"], record
 
 
-def generate_and_record(llm, embeddings):
+def assert_replayed_reduce_scatters(records):
+    assert_launches_are_safe(records)
+    assert all(record["num_captured_reduce_scatters"] for record in records), records
+
+
+def generate_and_record(llm, embeddings=None):
     prompts = [{"prompt_embeds": embeddings[p]} for p in PROMPTS] if embeddings is not None else []
-    llm.collective_rpc("reset_replays")
-    return generate(llm, PROMPTS + prompts), llm.collective_rpc("get_graph_record")
+    llm.collective_rpc("mark_start_of_serving")
+    completions = generate(llm, PROMPTS + prompts)
+    return completions, llm.collective_rpc("get_launch_record"), llm.collective_rpc("pop_starts")
+
+
+@pytest.mark.num_gpus(2)
+@pytest.mark.parametrize("mode", ["VLLM_COMPILE", "NONE"])
+def test_no_pdl_launch_follows_a_collective(model, mode):
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only on Hopper do kernels launch with PDL by default")
+    compilation = {"mode": mode, "cudagraph_capture_sizes": [1, 8]}
+    run = run_engine(model, generate_and_record, compilation_config=compilation, **ENGINE)
+
+    completions, records, _ = run.result
+    assert_close_to_transformers(model, PROMPTS, completions)
+    assert_launches_are_safe(records)
+    for record in records:
+        assert record["num_launches_after_collectives"] and record["num_captured_pdl_launches"]
 
 
 # With prompt embeddings on, the lookup and its all-reduce lie outside the graph.
-@pytest.mark.parametrize(("has_embeddings", "num_rewrites"), [(False, 7), (True, 6)])
-def test_tensor_parallel_matches_transformers(model, tmp_path, has_embeddings, num_rewrites):
+@pytest.mark.num_gpus(2)
+@pytest.mark.parametrize("has_embeddings", [False, True])
+def test_tensor_parallel_matches_transformers(model, has_embeddings):
     weight = models.load_model(model).get_input_embeddings().weight.detach().half()
     run = run_engine(
         model,
         functools.partial(generate_and_record, embeddings=weight if has_embeddings else None),
-        env=single_gpu.create_environment(tmp_path) | {"VLLM_WEFT_SP_MIN_TOKENS": "1"},
+        env={"VLLM_WEFT_SP_MIN_TOKENS": "1"},
         # tp_size=2 divides none of these sizes.
         compilation_config=NO_FUSED_ALL_REDUCE | {"cudagraph_capture_sizes": [1, 3, 5]},
         enable_prompt_embeds=has_embeddings,
         **ENGINE,
     )
 
-    completions, records = run.result
+    completions, records, _ = run.result
     assert_close_to_transformers(model, PROMPTS * (1 + has_embeddings), completions)
     assert_replayed_reduce_scatters(records)
     for num_tokens in (1, 41):
         record = run.report.get_record("sequence_parallel", num_tokens)
-        assert record["rewrites"] == num_rewrites, record
+        assert record["rewrites"] == NUM_ALL_REDUCES - has_embeddings, record
         assert record["bytes_per_token_after"] == record["bytes_per_token_before"]
 
 
-def test_data_and_expert_parallel_match_transformers_with_no_setting(model, tmp_path):
+@pytest.mark.num_gpus(4)
+@pytest.mark.parametrize(
+    "env", [{}, {"VLLM_WEFT_OVERLAP_MIN_TOKENS": "3"}], ids=["default", "overlap"]
+)
+def test_data_and_expert_parallel_match_transformers(model, env):
     compilation = NO_FUSED_ALL_REDUCE | {"cudagraph_capture_sizes": [2, 4, 8]}
     arguments = {"data_parallel_size": 2, "compilation_config": json.dumps(compilation)}
-    env = single_gpu.create_environment(tmp_path) | {"VLLM_SERVER_DEV_MODE": "1"}
-    with serve(model, env=env, engine_args=SMALL_ENGINE | ENGINE | arguments) as server:
-        server.call_workers("reset_replays")
+    arguments = SMALL_ENGINE | ENGINE | arguments | {"api_server_count": 1}
+    with serve(model, env=env | {"VLLM_SERVER_DEV_MODE": "1"}, engine_args=arguments) as server:
+        server.call_workers("mark_start_of_serving")
         # One data-parallel rank is idle; then both work, on uneven batches.
         completions = [server.complete(prompt, dp_rank=0) for prompt in PROMPTS]
         with ThreadPoolExecutor() as pool:
             completions += pool.map(server.complete, PROMPTS, [0, 1, 0, 0, 0, 1, 1])
-        records, report = server.call_workers("get_graph_record"), server.report
+        records, report = server.call_workers("get_launch_record"), server.report
 
     assert_close_to_transformers(model, PROMPTS * 2, completions)
     assert_replayed_reduce_scatters(records)
     for rank in range(4):
         record = report.get_record("sequence_parallel", 1, rank)
         assert record["bytes_per_token_after"] < record["bytes_per_token_before"], record
+        assert bool(report.get_record("collective_overlap", 41, rank)["rewrites"]) == bool(env)
 
 
-def generate_and_record_starts(llm):
-    return *generate_and_record(llm, None), llm.collective_rpc("pop_starts")
-
-
-@pytest.mark.parametrize(
-    ("env", "kinds"),
-    [({}, {"all_reduce"}), ({"VLLM_WEFT_SP_MIN_TOKENS": "3"}, {"reduce_scatter", "all_gather"})],
-    ids=["all_reduce", "sharded"],
-)
-def test_overlap_on_a_side_stream_matches_transformers(model, tmp_path, env, kinds):
+def run_with_overlap(model, env, **arguments):
+    """Returns the report, and the asynchronous collectives of each rank."""
     run = run_engine(
         model,
-        generate_and_record_starts,
-        env=single_gpu.create_environment(tmp_path) | env | {"VLLM_WEFT_OVERLAP_MIN_TOKENS": "3"},
+        generate_and_record,
+        env=env | {"VLLM_WEFT_OVERLAP_MIN_TOKENS": "3"},
         compilation_config=NO_FUSED_ALL_REDUCE | {"cudagraph_capture_sizes": [1, 3, 8]},
-        **ENGINE | {"worker_extension_cls": "tests.support.overlap_recorder.OverlapRecorder"},
+        **ENGINE | arguments,
     )
-
-    completions, records, (starts, other_starts) = run.result
+    completions, records, starts = run.result
     assert_close_to_transformers(model, PROMPTS, completions)
-    assert all(record["num_replays"] for record in records)
-    assert starts == other_starts
-    assert {start["kind"] for start in starts} == kinds
-    assert {start["is_captured"] for start in starts} == {False, True}
-    assert all(start["is_on_side_stream"] for start in starts)
-    assert any(start["num_in_flight"] for start in starts)
-    record = run.report.get_record("collective_overlap", 41)
-    assert record["rewrites"] == 7 * len(kinds), record
+    assert_launches_are_safe(records)
+    assert starts[::2] == starts[1::2]
+    for rank_starts in starts:
+        assert {start["is_captured"] for start in rank_starts} == {False, True}
+        assert all(start["is_on_side_stream"] for start in rank_starts)
+        assert any(start["num_in_flight"] for start in rank_starts)
+    return run.report, starts
+
+
+@pytest.mark.num_gpus(2)
+@pytest.mark.parametrize(
+    ("env", "kinds"),
+    [
+        pytest.param({}, {"all_reduce"}, id="all_reduce"),
+        pytest.param(
+            {"VLLM_WEFT_SP_MIN_TOKENS": "3"},
+            {"reduce_scatter", "all_gather"},
+            id="sharded",
+            marks=pytest.mark.gpu_ci,
+        ),
+    ],
+)
+def test_overlap_on_a_side_stream_matches_transformers(model, env, kinds):
+    report, starts = run_with_overlap(model, env)
+
+    assert {start["kind"] for start in starts[0]} == kinds
+    record = report.get_record("collective_overlap", 41)
+    assert record["rewrites"] == NUM_ALL_REDUCES * len(kinds), record
+
+
+@pytest.mark.num_gpus(4)
+def test_pipeline_parallel_matches_transformers(model):
+    report, _ = run_with_overlap(model, {"VLLM_WEFT_SP_MIN_TOKENS": "3"}, pipeline_parallel_size=2)
+
+    assert report.get_record("sequence_parallel", 41, rank=2)["rewrites"]
+    assert all(report.get_record("collective_overlap", 41, rank)["rewrites"] for rank in range(4))
 
 
 class FakeGroup:

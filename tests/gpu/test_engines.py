@@ -1,56 +1,57 @@
 """Real vLLM on a GPU, with CUDA graphs: the plugin beside stock and an fp32 reference."""
 
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from tests.gpu import support
 from tests.support import models
 from tests.support.engine import run_engine
-from tests.support.tracing import WORKER_EXTENSION, assert_launched
+from tests.support.simulator import IS_SIMULATED
 
 pytestmark = pytest.mark.gpu
 
-LAYERS = 3
+NUM_LAYERS = 2
 SHAPE = {
-    "hidden_size": 512,
-    "intermediate_size": 1024,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
+    "num_hidden_layers": NUM_LAYERS,
+    "hidden_size": 256,
+    # Eight tokens of this MLP take the tensor-core kernel.
+    "intermediate_size": 1152,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 1,
     "head_dim": 128,
-    "max_position_embeddings": 4096,
-    "initializer_range": 0.03,
+    "initializer_range": 0.04,
 }
-EXPERTS = {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 192}
-GROUPED = {
-    "num_experts": 64,
-    "num_experts_per_tok": 4,
-    "moe_intermediate_size": 128,
+EXPERTS = {"num_experts": 16, "num_experts_per_tok": 2, "moe_intermediate_size": 64}
+SHARED_EXPERT = {"shared_expert_intermediate_size": 128}
+GROUPED = EXPERTS | {
     "n_group": 4,
     "topk_group": 2,
     "routed_scaling_factor": 2.5,
     "first_k_dense_replace": 0,
 }
-# Batches that decode on each path, and prefills below and above the grouped kernels' threshold.
-BATCHES = [[7], [1, 30], [3, 90, 17], [5, 6, 7, 8, 9, 10, 11], [9] * 20, [900], [2100]]
-# Rounding sends a few tokens to other experts on either side, so a median needs many sequences.
-REPEATS = 12
+# Above the grouped kernels' threshold for these experts.
+LONG = 270
+# Batches that decode on each path, and prefills below and above that threshold.
+BATCHES = [[7], [1, 30], [3, 17, 2], [1, 2, 3, 4, 5, 6, 7], [2] * 12, [LONG]]
+# Rounding sends a few tokens to other experts on either side, so a median needs many steps.
+NUM_REPEATS, NUM_OUTPUT_TOKENS = (1, 12) if IS_SIMULATED else (12, 16)
 PROLOGUE, FEW, ATTENTION = (
     ("attention_prologue", 1),
     ("few_token_linear", 1),
     ("decode_attention", 1),
 )
-MOE = ("moe_decode", 1), ("moe_prefill", 2100)
-ALL_MOE_PASSES = [PROLOGUE, FEW, ATTENTION, *MOE, ("expert_sum_norm", 2100)]
+MOE = ("moe_decode", 1), ("moe_prefill", LONG)
+ALL_MOE_PASSES = [PROLOGUE, FEW, ATTENTION, *MOE, ("expert_sum_norm", LONG)]
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 3,
     "prompt_lookup_min": 1,
     "prompt_lookup_max": 3,
 }
-SHARED_PREFIX_LENGTH = 48
+SHARED_PREFIX_LENGTH = 16
 CASES = {
     "qwen3_moe": ("qwen3_moe", EXPERTS, {}, ALL_MOE_PASSES),
     "Triton experts": ("qwen3_moe", EXPERTS, {"moe_backend": "triton"}, ALL_MOE_PASSES),
@@ -80,7 +81,7 @@ CASES = {
     "Triton attention": (
         "qwen3",
         {},
-        {"attention_backend": "TRITON_ATTN", "passes": "+attention_prologue"},
+        {"attention_backend": "TRITON_ATTN", "passes": ["attention_prologue"]},
         [PROLOGUE, FEW],
     ),
     "grouped top-k, shared experts, uncompiled": (
@@ -89,7 +90,12 @@ CASES = {
         {"mode": "NONE"},
         [ATTENTION, *MOE],
     ),
-    "shared experts, compiled": ("qwen2_moe", EXPERTS, {}, [PROLOGUE, FEW, ATTENTION, *MOE]),
+    "shared experts, compiled": (
+        "qwen2_moe",
+        EXPERTS | SHARED_EXPERT,
+        {},
+        [PROLOGUE, FEW, ATTENTION, *MOE],
+    ),
     "Transformers backend": (
         "llama",
         {},
@@ -105,23 +111,11 @@ CASES = {
     ),
     "block-FP8 weights": ("qwen3", {}, {"quantization": "fp8_per_block"}, [PROLOGUE, ATTENTION]),
 }
-
-
-def list_compiled_kernels(worker):
-    import gc
-
-    from vllm_weft.ops.backends.triton.launch import Kernel
-
-    kernels = [each for each in gc.get_objects() if type(each) is Kernel]
-    return sorted(
-        (k.jit.__name__, len(cache[0])) for k in kernels for cache in k.jit.device_caches.values()
-    )
-
-
-def read_first_kv_cache(worker):
-    layers = worker.vllm_config.compilation_config.static_forward_context.values()
-    cache = next(layer.kv_cache for layer in layers if hasattr(layer, "impl"))
-    return (cache.view(torch.float8_e4m3fn) if cache.element_size() == 1 else cache).float().cpu()
+MARKS = {
+    "qwen3_moe": pytest.mark.gpu_ci,
+    # The simulator has no FlashInfer, so this is its default.
+    "Triton experts": pytest.mark.real_gpu,
+}
 
 
 def job(llm, weights_path=None):
@@ -131,7 +125,9 @@ def job(llm, weights_path=None):
     config = llm.llm_engine.vllm_config
 
     def generate(prompts, new_tokens):
-        params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=20)
+        params = SamplingParams(
+            temperature=0, max_tokens=new_tokens, ignore_eos=True, logprobs=support.NUM_LOGPROBS
+        )
         return llm.generate([{"prompt_token_ids": p} for p in prompts], params, use_tqdm=False)
 
     def trace_kernels(prompt_length, new_tokens):
@@ -141,108 +137,91 @@ def job(llm, weights_path=None):
 
     if weights_path:
         llm.collective_rpc("reload_weights", kwargs={"weights_path": str(weights_path)})
-    (kernels,) = llm.collective_rpc(list_compiled_kernels)
-    (before,) = llm.collective_rpc(read_first_kv_cache)
-    generate(models.random_prompts(100), 1)
-    (after,) = llm.collective_rpc(read_first_kv_cache)
+    llm.collective_rpc("mark_start_of_serving")
+    (before,) = llm.collective_rpc("read_first_kv_cache")
+    generate(models.random_prompts(40), 1)
+    (after,) = llm.collective_rpc("read_first_kv_cache")
     result = SimpleNamespace(
-        cache=after[(after != before).flatten(1).any(1)], steps=[], num_cached_tokens=0
+        cache=after[(after != before).flatten(1).any(1)], sequences=[], num_cached_tokens=0
     )
     (prefix,) = models.random_prompts(
         SHARED_PREFIX_LENGTH * config.cache_config.enable_prefix_caching
     )
-    for seed, lengths in enumerate(BATCHES * REPEATS):
+    for seed, lengths in enumerate(BATCHES * NUM_REPEATS):
         prompts = [prefix + prompt for prompt in models.random_prompts(*lengths, seed=seed)]
-        for prompt, request in zip(prompts, generate(prompts, 16), strict=True):
+        for prompt, request in zip(prompts, generate(prompts, NUM_OUTPUT_TOKENS), strict=True):
             (output,) = request.outputs
             tops = [{token: each.logprob for token, each in top.items()} for top in output.logprobs]
-            result.steps.append((prompt, list(output.token_ids), tops))
+            result.sequences.append((prompt, list(output.token_ids), tops))
             result.num_cached_tokens += request.num_cached_tokens
-    result.new_kernels = [
-        k for k in llm.collective_rpc(list_compiled_kernels)[0] if k not in kernels
-    ]
+    (result.launches,) = llm.collective_rpc("get_launch_record")
     if config.speculative_config:
         counters = {metric.name: metric for metric in llm.get_metrics()}
         result.num_accepted_tokens = counters["vllm:spec_decode_num_accepted_tokens"].value
     # By the token count of a step. A 20-token prompt is past every small-batch kernel's range.
-    result.traces = {1: trace_kernels(20, 4), 2100: trace_kernels(2100, 1)}
+    result.traces = {1: trace_kernels(20, 4), LONG: trace_kernels(LONG, 1)}
     return result
 
 
-@torch.no_grad()
-def errors(reference, steps):
-    """For each sequence, how far the reported logprobs are from the reference's, step by step."""
-    for prompt, tokens, tops in steps:
-        logits = reference(torch.tensor([prompt + tokens[:-1]], device="cuda")).logits[0]
-        exact = logits[len(prompt) - 1 :].log_softmax(-1).cpu()
-        yield torch.tensor(
-            [
-                [abs(row[t] - p) for t, p in list(top.items())[:20]]
-                for row, top in zip(exact, tops, strict=True)
-            ]
-        )
+def compute_sequence_errors(model, run):
+    return [
+        support.compute_errors(models.compute_logprobs(model, prompt, tokens), top_logprobs)
+        for prompt, tokens, top_logprobs in run.result.sequences
+    ]
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", [pytest.param(name, marks=MARKS.get(name, ())) for name in CASES])
 def test_plugin_is_as_accurate_as_stock(tmp_path, case, monkeypatch):
-    from transformers import AutoModelForCausalLM
-
-    family, overrides, options, fired = CASES[case]
+    family, overrides, options, expected_passes = CASES[case]
+    if "kv_cache_dtype" in options and torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("FlashAttention reads an FP8 cache only on Hopper")
     monkeypatch.setitem(models.FAMILIES, "exaone_moe", {})
-    model = models.save_tiny_model(family, tmp_path / "model", **(SHAPE | overrides))
-    reference = AutoModelForCausalLM.from_pretrained(model, dtype=torch.float32).cuda()
-    options = {"dtype": "bfloat16"} | options
+    model = checkpoint = models.save_tiny_model(family, tmp_path / "model", **(SHAPE | overrides))
+    options = support.GPU_ENGINE | options
     compilation = {
         key: options.pop(key) for key in ("mode", "custom_ops", "splitting_ops") if key in options
     }
     options |= {
-        "compilation_config": compilation | {"cudagraph_capture_sizes": [1, 2, 4, 8, 32]},
-        "max_model_len": 2304,
-        "max_num_batched_tokens": 2304,
-        "max_num_seqs": 32,
-        "gpu_memory_utilization": 0.03,
-        # It only chooses among tile sizes, and takes minutes.
-        "enable_flashinfer_autotune": False,
-        "worker_extension_cls": WORKER_EXTENSION,
+        "compilation_config": compilation | {"cudagraph_capture_sizes": [1, 2, 4, 8, 16]},
+        "max_model_len": 320,
+        "max_num_batched_tokens": 320,
+        "max_num_seqs": 12,
     }
     # With FlashInfer's experts, moe_prefill is off unless it is named.
-    env = {
-        "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-        "VLLM_WEFT_PASSES": options.pop("passes", "+moe_prefill"),
-    }
+    forced = ",".join(f"+{name}" for name in options.pop("passes", ["moe_prefill"]))
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WEFT_PASSES": forced}
+    env |= support.create_pass_env(dict(expected_passes))
     run_job = job
     if options.pop("reload", False):
         run_job = functools.partial(job, weights_path=model)
         other_weights = SHAPE | overrides | {"initializer_range": 0.01}
-        model = models.save_tiny_model(family, tmp_path / "initial", **other_weights)
-    with ThreadPoolExecutor() as pool:
-        stock, actual = pool.map(
-            lambda more: run_engine(model, run_job, env=env | more, **options),
-            [{"VLLM_PLUGINS": ""}, {}],
-        )
+        checkpoint = models.save_tiny_model(family, tmp_path / "initial", **other_weights)
 
-    actual_errors, stock_errors = (
-        list(errors(reference, run.result.steps)) for run in (actual, stock)
+    runs = actual, stock = support.run_with_and_without_plugin(
+        lambda variant: run_engine(checkpoint, run_job, env=env | variant, **options)
     )
-    typical = [torch.cat(each).median().item() for each in (actual_errors, stock_errors)]
-    worst = [max(e.median().item() for e in each) for each in (actual_errors, stock_errors)]
-    print(f"{case}: median error {typical}; in the worst sequence {worst}")
-    assert typical[0] <= 1.15 * typical[1]
+
+    errors = [compute_sequence_errors(model, run) for run in runs]
+    medians = [torch.cat(each).median().item() for each in errors]
+    worst = [max(sequence.median().item() for sequence in each) for each in errors]
+    print(f"{case}: median error {medians}; in the worst sequence {worst}")
+    assert medians[0] <= 1.15 * medians[1]
     assert worst[0] <= 2 * worst[1]
 
     cache, stock_cache = actual.result.cache, stock.result.cache
-    assert cache.numel() >= 100 * 2 * 256
+    assert cache.numel() >= 40 * 2 * 128
     coarse = "kv_cache_dtype" in options or "quantization" in options
     assert (cache - stock_cache).norm() <= (2**-4 if coarse else 2**-8) * stock_cache.norm()
 
     assert not stock.report
-    for name, tokens in fired:
-        line = actual.report.get_record(name, tokens)
-        assert line["rewrites"] >= LAYERS - 1, line
-        assert_launched(name, actual.result.traces[tokens], stock.result.traces[tokens], LAYERS - 1)
-    assert not actual.result.new_kernels, "kernels were compiled while serving"
+    for name, num_tokens in expected_passes:
+        record = actual.report.get_record(name, num_tokens)
+        assert record["rewrites"] >= NUM_LAYERS - 1, record
+        traces = (run.result.traces[num_tokens] for run in runs)
+        support.assert_launched(name, *traces, NUM_LAYERS - 1)
+    assert not actual.result.launches["compiled_while_serving"]
     assert bool(actual.result.num_cached_tokens) == ("enable_prefix_caching" in options)
     if "speculative_config" in options:
         assert actual.result.num_accepted_tokens > 0
     if run_job is not job:  # Had neither engine reloaded, the two would be equally wrong.
-        assert typical[0] < 0.05
+        assert medians[0] < 0.05
