@@ -1,23 +1,27 @@
 """Projections, experts and decode attention beside stock vLLM's kernels, on a GPU.
 
-    python -m benchmarks.layers [projection] [experts] [attention]
+    python -m benchmarks.layers [projection] [experts] [attention] [--json] [--smoke]
 
-Each cell is vLLM's microseconds, then vllm-weft's, for the column's token count.
+`--smoke` takes one tiny shape for each part.
 """
 
+import argparse
+import json
 import os
-import sys
+from collections.abc import Iterator
 
-import torch
 from rich.console import Console
-from rich.table import Table
 
 from benchmarks import workloads
-from vllm_weft.benchmark.timing import measure_median_us
+from vllm_weft.benchmark.machine import Machine
+from vllm_weft.benchmark.results import WEFT_VARIANT, BenchmarkResult
+from vllm_weft.benchmark.timing import measure_interleaved_us
+from vllm_weft.cli.timing_table import render_results
 
+# For each part: the title of a shape, the token counts, and the shapes.
 SHAPES = {
     "projection": (
-        "out_features, in_features",
+        "projection, {} x {}",
         (1, 2, 4, 8),
         [
             (*shape, "plain")
@@ -35,7 +39,7 @@ SHAPES = {
         ],
     ),
     "experts": (
-        "num_experts, top_k, hidden_size, intermediate_size",
+        "experts, {1} of {0}, {2} x {3}",
         (1, 4, 8, 520, 1024, 2048, 8192),
         [
             (128, 8, 2048, 768),
@@ -46,7 +50,7 @@ SHAPES = {
         ],
     ),
     "attention": (
-        "num_heads, num_kv_heads, head_size, seq_len",
+        "attention, {}/{} heads of {}, context {}",
         (1, 3, 8),
         [
             (*heads, seq_len)
@@ -62,26 +66,47 @@ SHAPES = {
         ],
     ),
 }
+SMOKE_SHAPES = {
+    "projection": (32, 64, "plain"),
+    "experts": (8, 2, 64, 64),
+    "attention": (2, 1, 64, 20),
+}
 
 
-def main(parts: list[str]) -> None:
+def measure_part(part: str, is_smoke: bool) -> Iterator[BenchmarkResult]:
+    title, token_counts, shapes = SHAPES[part]
+    if is_smoke:
+        token_counts, shapes = (1,), [SMOKE_SHAPES[part]]
+    build = getattr(workloads, f"build_{part}_calls")
+    baseline = workloads.get_stock_kernel_name(part)
+    for shape in shapes:
+        for num_tokens in token_counts:
+            calls = {
+                variant: build(*shape, num_tokens, not is_smoke, variant == baseline)
+                for variant in (WEFT_VARIANT, baseline)
+            }
+            times = measure_interleaved_us(calls, "cuda", 3)
+            yield BenchmarkResult(title.format(*shape), f"{num_tokens} tokens", "us", times)
+
+
+def main() -> None:
     os.environ["VLLM_NO_USAGE_STATS"] = "1"
-    print(torch.cuda.get_device_name())
-    for part in parts or SHAPES:
-        heading, token_counts, shapes = SHAPES[part]
-        table = Table(heading, *map(str, token_counts), title=part, box=None)
-        build = getattr(workloads, f"build_{part}_calls")
-        for shape in shapes:
-            pairs = (
-                [
-                    measure_median_us(build(*shape, num_tokens, True, stock), "cuda", 3)
-                    for stock in (True, False)
-                ]
-                for num_tokens in token_counts
-            )
-            table.add_row(", ".join(map(str, shape)), *(f"{a:.1f} / {b:.1f}" for a, b in pairs))
-        Console(width=150).print(table)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--smoke", action="store_true")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - SHAPES.keys():
+        parser.error(f"{', '.join(unknown)} is not one of {', '.join(SHAPES)}")
+    machine = Machine.detect()
+    results = [r for part in options.parts or SHAPES for r in measure_part(part, options.smoke)]
+    if options.json:
+        rows = [result.to_json() for result in results]
+        print(json.dumps({"subject": "layers", "machine": vars(machine), "rows": rows}))
+    else:
+        for section in render_results(f"layers on {machine}", results):
+            Console().print(section)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:])
+    main()

@@ -1,9 +1,10 @@
 """`vllm serve` under `vllm bench serve`, stock against plugin, with random weights.
 
-    python -m benchmarks.serve SHAPE [--output FILE] [FLAG ...]
+    python -m benchmarks.serve SHAPE [--output FILE] [--json] [--load LOAD --requests N] [FLAG ...]
 
 Each server runs alone on the device and sizes its own KV cache. The flags are vLLM's. Each
-server's results are also printed as a JSON line. FILE is a data file for benchmarks/results/serve/.
+server's results are also printed as a JSON line. FILE is a data file for benchmarks/results/serve/,
+which --json prints in place of the table. A LOAD such as 4x128+24 replaces the default workloads.
 """
 
 import argparse
@@ -13,7 +14,7 @@ import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import requests
@@ -71,9 +72,9 @@ def start_benchmark_server(spec: EngineSpec, env: dict[str, str]) -> Iterator[st
         yield url
 
 
-def run_workload(url: str, model: str, tokenizer: str, index: int) -> dict[str, float]:
-    """Run `WORKLOADS[index]`. Each has its own seed, so no prompt is in the prefix cache."""
-    workload, num_requests = WORKLOADS[index]
+def run_workload(
+    url: str, model: str, tokenizer: str, workload: Workload, num_requests: int, seed: int
+) -> dict[str, float]:
     options = {
         "base-url": url,
         "model": model,
@@ -85,7 +86,7 @@ def run_workload(url: str, model: str, tokenizer: str, index: int) -> dict[str, 
         "max-concurrency": workload.num_requests,
         "num-prompts": num_requests,
         "num-warmups": 2,
-        "seed": index,
+        "seed": seed,
         **workload.sampling,
     }
     bench.add_cli_args(parser := FlexibleArgumentParser())
@@ -98,14 +99,19 @@ def run_workload(url: str, model: str, tokenizer: str, index: int) -> dict[str, 
 
 
 def measure_server(
-    spec: EngineSpec, tokenizer: str, variant: str, env: dict[str, str]
+    spec: EngineSpec,
+    tokenizer: str,
+    workloads: Sequence[tuple[Workload, int]],
+    variant: str,
+    env: dict[str, str],
 ) -> dict[str, dict[str, float]]:
     with start_benchmark_server(spec, env) as url:
         metrics = requests.get(f"{url}/metrics", timeout=60).text
         num_blocks = int(re.findall(r'num_gpu_blocks="(\d+)"', metrics)[0])
         results = {"KV cache": {"num_blocks": num_blocks}}
-        for index, (workload, _) in enumerate(WORKLOADS):
-            results[str(workload)] = run_workload(url, spec.model, tokenizer, index)
+        # Each has its own seed, so no prompt is in the prefix cache.
+        for seed, (workload, count) in enumerate(workloads):
+            results[str(workload)] = run_workload(url, spec.model, tokenizer, workload, count, seed)
     print(json.dumps({"variant": variant, **results}), flush=True)
     return results
 
@@ -115,7 +121,11 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("--output", metavar="FILE", type=Path)
+    parser.add_argument("--json", action="store_true")
+    parser.add_argument("--load", type=Workload.parse, action="append", default=[])
+    parser.add_argument("--requests", type=int, default=100, help="the total for each --load")
     options, user_flags = parser.parse_known_args()
+    workloads = [(workload, options.requests) for workload in options.load] or WORKLOADS
     if options.output and not os.access(options.output.parent, os.W_OK):
         parser.error(f"--output: {options.output.parent} is not a writable directory")
     machine = Machine.detect()
@@ -125,17 +135,20 @@ def main() -> None:
         flags = [
             f"--tokenizer={tokenizer}",
             "--no-skip-tokenizer-init",
-            f"--max-model-len={max(workload.input_len for workload, _ in WORKLOADS) + 128}",
-            f"--max-num-seqs={max(workload.num_requests for workload, _ in WORKLOADS)}",
+            f"--max-model-len={max(w.input_len + 2 * w.output_len for w, _ in workloads)}",
+            f"--max-num-seqs={max(workload.num_requests for workload, _ in workloads)}",
             "--max-num-batched-tokens=8192",
         ]
         spec = resolve_model(EngineSpec(options.shape, flags + user_flags), num_layers=None)
-        expected = measure_server(spec, tokenizer, baseline, baseline_env)
-        actual = measure_server(spec, tokenizer, WEFT_VARIANT, {})
+        expected = measure_server(spec, tokenizer, workloads, baseline, baseline_env)
+        actual = measure_server(spec, tokenizer, workloads, WEFT_VARIANT, {})
+    run = {"subject": options.shape, "machine": vars(machine), "flags": user_flags}
+    run["variants"] = {baseline: expected, WEFT_VARIANT: actual}
     if options.output:
-        variants = {baseline: expected, WEFT_VARIANT: actual}
-        fields = {"subject": options.shape, "machine": vars(machine), "flags": user_flags}
-        options.output.write_text(json.dumps(fields | {"variants": variants}, indent=1) + "\n")
+        options.output.write_text(json.dumps(run, indent=1) + "\n")
+    if options.json:
+        print(json.dumps(run))
+        return
     table = Table(
         "",
         "",

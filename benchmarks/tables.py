@@ -62,7 +62,7 @@ def format_block(directory: Path, name: str) -> str:
         return _format_summary(load_comparisons(directory))
     subdirectory, format_runs = {
         "model": ("model", _format_models),
-        "start": ("model", _format_starts),
+        "start": ("start", _format_starts),
         "serve": ("serve", _format_servers),
     }[name]
     return _format_by_machine(load_runs(directory / subdirectory), format_runs)
@@ -166,6 +166,6 @@ def _format_ops(runs: list[Run]) -> str:
         bandwidth = {"bandwidth baseline": row["floor"]} if row.get("floor") else {}
         for variant, value in (row["median"] | bandwidth).items():
             times[row["section"], variant][row["case"]] = value
-    cases = list(dict.fromkeys(row["case"] for row in results))
+    cases = sorted({row["case"] for row in results}, key=lambda case: int(case.split()[0]))
     rows = ([*key, *(_format_number(t.get(case)) for case in cases)] for key, t in times.items())
     return _format_table(["Op", "Variant", *cases], *rows)

@@ -8,6 +8,9 @@ from collections.abc import Callable
 
 import torch
 from torch.nn import functional
+from vllm.platforms import current_platform
+from vllm.utils.flashinfer import has_flashinfer
+from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 
 from vllm_weft.benchmark.timing import get_num_input_copies
 from vllm_weft.layers.moe.support import W13_LAYOUTS
@@ -19,6 +22,17 @@ Calls = list[Callable[[], object]]
 
 def _make_inputs(num_tokens: int) -> Inputs:
     return Inputs(num_tokens, torch.bfloat16, "cuda")
+
+
+def get_stock_kernel_name(part: str) -> str:
+    """What the calls of `build_{part}_calls` run with `stock`."""
+    if part == "experts":
+        return "FlashInfer CuTe DSL" if _uses_flashinfer_experts() else "vLLM's Triton"
+    return "cuBLAS" if part == "projection" else f"FlashAttention {get_flash_attn_version()}"
+
+
+def _uses_flashinfer_experts() -> bool:
+    return bool(has_flashinfer() and current_platform.is_device_capability_family(90))
 
 
 def build_sample_calls(op: str, sample: str, num_tokens: int, rotate: bool) -> Calls:
@@ -77,21 +91,28 @@ def build_experts_calls(
 ) -> Calls:
     """From the router's logits to the summed output, in the layout of vLLM's default backend.
 
-    On Hopper that backend is FlashInfer's CuTe DSL, tuned here for this token count.
+    On Hopper with FlashInfer that is its CuTe DSL backend, tuned here for this token count.
     """
     inputs = _make_inputs(num_tokens)
     weights = _make_expert_weights(num_experts, hidden_size, intermediate_size)
     x = inputs.randn_per_token(hidden_size)
 
+    backend = "FLASHINFER_CUTEDSL" if _uses_flashinfer_experts() else "TRITON"
+
     def run_layer(logits: torch.Tensor, tune: bool = False) -> None:
         if not stock:
             routing = OPS["route"](logits, top_k)
-            OPS["experts"](x, *routing, *weights, "silu", None, *W13_LAYOUTS["FLASHINFER_CUTEDSL"])
+            OPS["experts"](x, *routing, *weights, "silu", None, *W13_LAYOUTS[backend])
             return
-        import flashinfer
+        from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
         from vllm.model_executor.layers.fused_moe.router.fused_topk_router import fused_topk
 
         topk_weights, topk_ids, _ = fused_topk(x, logits, top_k, True)
+        if backend == "TRITON":
+            fused_experts(x, *weights, topk_weights, topk_ids)
+            return
+        import flashinfer
+
         with flashinfer.autotune(tune, tuning_buckets=(num_tokens,)):
             flashinfer.cute_dsl_fused_moe_bf16(
                 x, topk_ids, topk_weights, *weights, num_experts, top_k, use_fused_finalize=False
@@ -146,11 +167,13 @@ def build_attention_calls(
         ]
     from vllm.vllm_flash_attn import flash_attn_varlen_func, get_scheduler_metadata
 
-    # As vLLM captures it in a CUDA graph.
-    shared = {"cu_seqlens_q": query_start_loc, "causal": True, "num_splits": 32}
-    scheduler_metadata = get_scheduler_metadata(
-        num_tokens, 1, seq_len, num_heads, num_kv_heads, head_size, seq_lens, page_size=16, **shared
-    )
+    options = {"cu_seqlens_q": query_start_loc, "causal": True}
+    if (fa_version := get_flash_attn_version()) == 3:  # As vLLM captures it in a CUDA graph.
+        options["num_splits"] = 32
+        sizes = num_tokens, 1, seq_len, num_heads, num_kv_heads, head_size
+        options["scheduler_metadata"] = get_scheduler_metadata(
+            *sizes, seq_lens, page_size=16, **options
+        )
     flash = functools.partial(
         flash_attn_varlen_func,
         max_seqlen_q=1,
@@ -158,8 +181,7 @@ def build_attention_calls(
         seqused_k=seq_lens,
         block_table=block_table,
         out=out,
-        scheduler_metadata=scheduler_metadata,
-        fa_version=3,
-        **shared,
+        fa_version=fa_version,
+        **options,
     )
     return [functools.partial(flash, query, *kv.split(head_size, -1)) for kv in caches]

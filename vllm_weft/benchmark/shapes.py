@@ -72,6 +72,19 @@ SHAPES = {
         vocab_size=49155,
         max_position_embeddings=8192,
     ),
+    # No model's. It checks a command in little time.
+    "tiny-moe": _create_shape(
+        "qwen3_moe",
+        2,
+        128,
+        2,
+        1,
+        head_dim=64,
+        num_experts=8,
+        num_experts_per_tok=2,
+        moe_intermediate_size=64,
+        vocab_size=512,
+    ),
     # Text decoders. transformers' defaults give the sizes that these leave out.
     "qwen3.5-35b-a3b": _create_shape(
         "qwen3_5_moe_text", 40, 2048, 16, 2, mamba_ssm_dtype="float32", vocab_size=248320

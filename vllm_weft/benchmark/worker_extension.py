@@ -1,6 +1,7 @@
 """Methods that a benchmark adds to vLLM's worker, with or without the plugin."""
 
 import collections
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,8 @@ class BenchmarkWorkerExtension:
         for config in filter(None, (getattr(m, "moe_config", None) for m in model.modules())):
             sizes["active_expert_fraction"] = config.experts_per_token / config.num_experts
         device = next(model.parameters()).device.type
-        rates = _measure_bytes_per_us(device), _measure_flops_per_us(device, dtype)
+        numel = sum(weight.numel() for weight in model.parameters())
+        rates = _measure_bytes_per_us(device, numel), _measure_flops_per_us(device, dtype, numel)
         return vars(Roofline(*rates, **sizes))
 
     def start_trace(self) -> None:
@@ -64,17 +66,17 @@ class BenchmarkWorkerExtension:
         return dict(kernels)
 
 
-def _measure_bytes_per_us(device: str) -> float:
-    """The higher of the read bandwidth and the read-write bandwidth."""
-    buffer = torch.ones(2 * ROTATION_BYTES // 4, device=device)
+def _measure_bytes_per_us(device: str, max_numel: int) -> float:
+    """The higher of the read and the read-write bandwidth. A tiny model's weights stay cached."""
+    buffer = torch.ones(min(2 * ROTATION_BYTES // 4, max_numel), device=device)
     read_us, read_write_us = (
         min(measure_us([call], device, 3)) for call in (buffer.sum, buffer.neg_)
     )
     return buffer.nbytes / min(read_us, read_write_us / 2)
 
 
-def _measure_flops_per_us(device: str, dtype: torch.dtype) -> float:
+def _measure_flops_per_us(device: str, dtype: torch.dtype, max_numel: int) -> float:
     """The higher of the matmul rates in `dtype` and in fp32, which is faster on some CPUs."""
-    size = _MATRIX_SIZE * 2 if device == "cuda" else _MATRIX_SIZE // 2
+    size = min(_MATRIX_SIZE * 2 if device == "cuda" else _MATRIX_SIZE // 2, math.isqrt(max_numel))
     matrices = (torch.ones(size, size, dtype=d, device=device) for d in {dtype, torch.float32})
     return 2 * size**3 / min(min(measure_us([lambda x=x: x @ x.T], device, 3)) for x in matrices)
