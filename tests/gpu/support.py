@@ -4,6 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
+from tests.support.simulator import IS_SIMULATED
+
 # Several engines fit one GPU.
 GPU_ENGINE = {
     "dtype": "bfloat16",
@@ -23,6 +25,12 @@ KERNEL_OF_PASS = {
     "moe_prefill": "_grouped_matmul",
     "norm_fp8": "_rms_norm",
 }
+
+
+def create_compilation_config(*capture_sizes, **options):
+    if IS_SIMULATED:  # Inductor times its combo kernels, which takes minutes there.
+        options["inductor_compile_config"] = {"combo_kernels": False}
+    return options | {"cudagraph_capture_sizes": list(capture_sizes)}
 
 
 def create_pass_env(names):

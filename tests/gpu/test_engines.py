@@ -62,7 +62,12 @@ CASES = {
         {"speculative_config": NGRAM, "disable_log_stats": False},
         [PROLOGUE, FEW, *MOE],
     ),
-    "prefix caching": ("qwen3", {}, {"enable_prefix_caching": True}, [PROLOGUE, FEW, ATTENTION]),
+    "prefix caching": (
+        "qwen3",
+        {},
+        {"enable_prefix_caching": True, "block_size": 16},
+        [PROLOGUE, FEW, ATTENTION],
+    ),
     "weight reload": ("qwen3_moe", EXPERTS, {"reload": True}, ALL_MOE_PASSES),
     "prologue in piecewise graphs": (
         "qwen3",
@@ -182,7 +187,7 @@ def test_plugin_is_as_accurate_as_stock(tmp_path, case, monkeypatch):
         key: options.pop(key) for key in ("mode", "custom_ops", "splitting_ops") if key in options
     }
     options |= {
-        "compilation_config": compilation | {"cudagraph_capture_sizes": [1, 2, 4, 8, 16]},
+        "compilation_config": support.create_compilation_config(1, 2, 4, 8, 16, **compilation),
         "max_model_len": 320,
         "max_num_batched_tokens": 320,
         "max_num_seqs": 12,

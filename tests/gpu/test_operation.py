@@ -22,7 +22,7 @@ ENGINE = {
     "max_model_len": 96,
     "max_num_batched_tokens": 96,
     "max_num_seqs": 1,
-    "compilation_config": json.dumps({"cudagraph_capture_sizes": [1]}),
+    "compilation_config": support.create_compilation_config(1),
 }
 
 

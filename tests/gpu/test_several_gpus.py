@@ -1,14 +1,13 @@
 """Sequence parallelism, overlap and PDL over NCCL, in CUDA graphs, on 2 and 4 GPUs."""
 
 import functools
-import json
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import vllm_weft.ops  # noqa: F401
-from tests.gpu.support import GPU_ENGINE
+from tests.gpu.support import GPU_ENGINE, create_compilation_config
 from tests.support import models
 from tests.support.engine import SMALL_ENGINE, generate, run_engine, serve
 
@@ -79,7 +78,7 @@ def generate_and_record(llm, embeddings=None):
 def test_no_pdl_launch_follows_a_collective(model, mode):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("only on Hopper do kernels launch with PDL by default")
-    compilation = {"mode": mode, "cudagraph_capture_sizes": [1, 8]}
+    compilation = create_compilation_config(1, 8, mode=mode)
     run = run_engine(model, generate_and_record, compilation_config=compilation, **ENGINE)
 
     completions, records, _ = run.result
@@ -99,7 +98,7 @@ def test_tensor_parallel_matches_transformers(model, has_embeddings):
         functools.partial(generate_and_record, embeddings=weight if has_embeddings else None),
         env={"VLLM_WEFT_SP_MIN_TOKENS": "1"},
         # tp_size=2 divides none of these sizes.
-        compilation_config=NO_FUSED_ALL_REDUCE | {"cudagraph_capture_sizes": [1, 3, 5]},
+        compilation_config=create_compilation_config(1, 3, 5, **NO_FUSED_ALL_REDUCE),
         enable_prompt_embeds=has_embeddings,
         **ENGINE,
     )
@@ -118,8 +117,8 @@ def test_tensor_parallel_matches_transformers(model, has_embeddings):
     "env", [{}, {"VLLM_WEFT_OVERLAP_MIN_TOKENS": "3"}], ids=["default", "overlap"]
 )
 def test_data_and_expert_parallel_match_transformers(model, env):
-    compilation = NO_FUSED_ALL_REDUCE | {"cudagraph_capture_sizes": [2, 4, 8]}
-    arguments = {"data_parallel_size": 2, "compilation_config": json.dumps(compilation)}
+    compilation = create_compilation_config(2, 4, 8, **NO_FUSED_ALL_REDUCE)
+    arguments = {"data_parallel_size": 2, "compilation_config": compilation}
     arguments = SMALL_ENGINE | ENGINE | arguments | {"api_server_count": 1}
     with serve(model, env=env | {"VLLM_SERVER_DEV_MODE": "1"}, engine_args=arguments) as server:
         server.call_workers("mark_start_of_serving")
@@ -143,7 +142,7 @@ def run_with_overlap(model, env, **arguments):
         model,
         generate_and_record,
         env=env | {"VLLM_WEFT_OVERLAP_MIN_TOKENS": "3"},
-        compilation_config=NO_FUSED_ALL_REDUCE | {"cudagraph_capture_sizes": [1, 3, 8]},
+        compilation_config=create_compilation_config(1, 3, 8, **NO_FUSED_ALL_REDUCE),
         **ENGINE | arguments,
     )
     completions, records, starts = run.result

@@ -1,6 +1,5 @@
 """`vllm serve` on trained weights and real text: the plugin beside stock and fp32 transformers."""
 
-import json
 from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 from types import SimpleNamespace
@@ -30,7 +29,7 @@ SIMULATED_GPU = support.GPU_ENGINE | {
     "max_model_len": 32,
     "max_num_batched_tokens": 32,
     "max_num_seqs": 2,
-    "compilation_config": json.dumps({"cudagraph_capture_sizes": [1, 2]}),
+    "compilation_config": support.create_compilation_config(1, 2),
 }
 ENGINE = SIMULATED_GPU if IS_SIMULATED else SHARED_GPU
 DENSE_PASSES = ["attention_prologue", "few_token_linear", "decode_attention"]

@@ -1,18 +1,26 @@
 """The backends, dtypes and arguments that op tests run on."""
 
 import functools
+import re
+from pathlib import Path
 
 import pytest
 import torch
 
 from tests.conftest import HAS_GPU
 from vllm_weft.ops import OPS, backend_registry
+from vllm_weft.ops.backends import triton
 from vllm_weft.ops.compare import assert_matches_reference
 from vllm_weft.ops.samples import Inputs
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 # The samples that `check` sends to the reference. Every other one must reach a kernel.
 REFERENCE_SAMPLES = {"every other column"}
+TRITON_KERNELS = {
+    name
+    for path in Path(triton.__file__).parent.glob("*.py")
+    for name in re.findall(r"^@kernel\(.*?^def (\w+)", path.read_text(), re.MULTILINE | re.DOTALL)
+}
 
 
 def _list_targets():
@@ -68,6 +76,8 @@ def assert_kernel_matches(op, kernels, args, expect_launch=True):
 def assert_sample_matches(op, kernels, sample_name, inputs):
     exceeds_limit = op.max_tokens is not None and inputs.num_tokens > op.max_tokens
     expect_launch = sample_name not in REFERENCE_SAMPLES and not exceeds_limit
+    if inputs.device == "cuda" and "fp8" in f"{op.name} {sample_name}".lower():
+        expect_launch &= torch.cuda.get_device_capability() >= (8, 9)
     assert_kernel_matches(op, kernels, op.samples[sample_name](inputs), expect_launch)
 
 

@@ -1,23 +1,16 @@
 """What ptxas and the PTX show of the Triton kernels, for each GPU architecture."""
 
 import json
-import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from tests.ops import mock_driver
 from tests.ops.compile_kernels import MODELS
 from tests.ops.ptx import find_early_accesses
-from vllm_weft.ops.backends import triton
+from tests.ops.support import TRITON_KERNELS
 
-KERNELS = {
-    name
-    for path in Path(triton.__file__).parent.glob("*.py")
-    for name in re.findall(r"^@kernel\(.*?^def (\w+)", path.read_text(), re.MULTILINE | re.DOTALL)
-}
 # What a kernel may read before its wait, because no kernel in flight writes it.
 EARLY_READS = {
     "_norm_linear": {"weight"},
@@ -54,7 +47,7 @@ def test_kernels_fit_shared_memory_and_wait_for_their_inputs(capability, models)
     output = run_module("tests.ops.compile_kernels", str(capability), *models)
 
     kernels = list(map(json.loads, output.splitlines()))
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["name"] for kernel in kernels} == TRITON_KERNELS
     for kernel in kernels:
         assert kernel["shared_memory_bytes"] <= mock_driver.GPUS[capability].shared_memory_bytes
         expected = {

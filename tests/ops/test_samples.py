@@ -1,17 +1,30 @@
 """Every op's sample inputs, on every backend."""
 
 import copy
+import itertools
 
 import pytest
 import torch
 
 from tests.conftest import DEVICE, HAS_GPU
-from tests.ops.support import DTYPES, assert_sample_matches, implementations
+from tests.ops.support import DTYPES, TRITON_KERNELS, assert_sample_matches, implementations
+from tests.support.simulator import IS_SIMULATED
 from vllm_weft.compat.torch_library import tree_leaves
 from vllm_weft.ops import OPS
 from vllm_weft.ops.compare import assert_matches_reference
 from vllm_weft.ops.samples import Inputs
 
+# Together these launch every Triton kernel.
+COVERING_SAMPLES = [
+    ("npu_add_rms_norm_bias", "bias"),
+    ("add_rms_norm_fp8", "narrow, scales in powers of two"),
+    ("attention_prologue", "FP8 cache"),
+    ("attention_prologue", "interleaved sections"),
+    ("decode_attention", "window"),
+    ("norm_linear", "large, silu"),
+    ("experts", "2 of 24"),
+    ("route", "groups, bias"),
+]
 CASES = [
     pytest.param(*implementation.values, name, id=f"{implementation.id}-{name}")
     for implementation in implementations()
@@ -23,11 +36,21 @@ CASES = [
 @pytest.mark.parametrize(("op", "kernels", "device", "sample"), CASES)
 def test_matches_reference(op, kernels, device, sample, dtype):
     if device == "cuda":
-        token_counts = 1, 2, 7, op.max_tokens or 300
+        token_counts = 1, 2, 7, op.max_tokens or (17 if IS_SIMULATED else 300)
     else:  # The interpreter's time grows with the token count, and indexing ignores the dtype.
         token_counts = 1, {torch.bfloat16: op.max_tokens or 5, torch.float16: 5}.get(dtype, 3)
     for num_tokens in token_counts:
         assert_sample_matches(op, kernels, sample, Inputs(num_tokens, dtype, device))
+
+
+@pytest.mark.gpu
+@pytest.mark.gpu_ci
+def test_every_kernel_runs_on_the_gpu_and_matches():
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as trace:
+        for (name, sample), num_tokens in itertools.product(COVERING_SAMPLES, (1, 7)):
+            inputs = Inputs(num_tokens, torch.bfloat16, "cuda")
+            assert_sample_matches(OPS[name], OPS[name].kernels("cuda"), sample, inputs)
+    assert {event.name for event in trace.events()} >= TRITON_KERNELS
 
 
 @pytest.mark.parametrize("op", [op for op in OPS.values() if op.max_tokens], ids=lambda op: op.name)

@@ -1,6 +1,7 @@
 """Runs real vLLM engines in child processes with isolated caches, and reads their reports."""
 
 import contextlib
+import json
 import os
 import pickle
 import subprocess
@@ -133,7 +134,10 @@ def generate(llm: Any, prompts: list[Any], new_tokens: int = NUM_OUTPUT_TOKENS) 
 
 def format_flags(arguments: dict[str, Any]) -> list[str]:
     """Format engine arguments as vLLM's command-line flags."""
-    options = ((name.replace("_", "-"), value) for name, value in arguments.items())
+    options = (
+        (name.replace("_", "-"), json.dumps(value) if isinstance(value, dict) else value)
+        for name, value in arguments.items()
+    )
     return [
         f"--{'' if value else 'no-'}{name}" if isinstance(value, bool) else f"--{name}={value}"
         for name, value in options

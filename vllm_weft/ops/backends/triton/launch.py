@@ -103,9 +103,8 @@ class Kernel:
         # A `CompiledKernel` unloads its function when it is destroyed, and CUDA graphs use that.
         self._loaded: set[Any] = set()
 
-    def __call__(
-        self, num_programs: int, *arguments: Any, launch_pdl: bool = True, **constants: Any
-    ) -> None:
+    def __call__(self, num_programs: int, *arguments: Any, **constants: Any) -> None:
+        launch_pdl = constants.pop("launch_pdl", True)
         if _USES_JIT_LAUNCH:
             self.jit[(num_programs,)](*arguments, **constants, PDL=False)
             return

@@ -3,6 +3,7 @@
 No kernel splits the reduction across programs, so none needs a second launch to finish.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import triton
@@ -276,8 +277,8 @@ def norm_linear(
     activation: str | None,
     constant_weight: bool,
 ) -> None:
-    per_token = out, residual_out, norm_out, x, residual
-    parameters = gamma, epsilon, weight, bias, activation, constant_weight
+    per_token: Sequence[Any] = out, residual_out, norm_out, x, residual
+    parameters: Sequence[Any] = gamma, epsilon, weight, bias, activation, constant_weight
     _launch_for_batch(x.shape[0], *per_token, *parameters)
     if not constant_weight or INTERPRETED:
         return
@@ -286,7 +287,7 @@ def norm_linear(
     layouts = (None if t is None else (t.dtype, t.stride()) for t in tensors)
     if (key := (weight.shape, activation, epsilon, *layouts)) not in _compiled_layouts:
         _compiled_layouts.add(key)
-        without_rows = [None if t is None else t[:0] for t in per_token]
+        without_rows: Sequence[Any] = [None if t is None else t[:0] for t in per_token]
         for batch_size in (1, tiling.MIN_TENSOR_CORE_BLOCK_M):
             _launch_for_batch(batch_size, *without_rows, *parameters)
 
