@@ -48,9 +48,10 @@ def _create_model_step(kind: str, shape: str, *options: str, memory_gib: int = 0
     return Step(f"{kind}/{shape}", (*_BENCH, "model", shape, "--json", *options), memory_gib)
 
 
-def _create_engine_flags(*capture_sizes: int) -> tuple[str, ...]:
+def _create_engine_flags(*capture_sizes: int, **compilation: object) -> tuple[str, ...]:
     """Capturing vLLM's default sizes would take most of each start."""
-    return (f"--compilation-config={json.dumps({'cudagraph_capture_sizes': capture_sizes})}",)
+    compilation["cudagraph_capture_sizes"] = capture_sizes
+    return (f"--compilation-config={json.dumps(compilation)}",)
 
 
 def list_steps(gpu_memory_gib: float) -> Iterator[Step]:
@@ -65,12 +66,14 @@ def list_steps(gpu_memory_gib: float) -> Iterator[Step]:
     yield Step("ops/gpu", (*_BENCH, "ops", "--json", "--tokens=1,256,2048,16384"))
     yield Step("ops/gpu-layers", ("benchmarks.layers", "--json"))
     for shape, memory_gib in SHAPE_MEMORY_GIB.items():
-        options = ["--starts", "--rounds=1", f"--load={LOADS[0]}", f"--load={LOADS[-1]}", *flags]
+        options = ["--starts", "--rounds=2", f"--load={LOADS[0]}", f"--load={LOADS[-1]}", *flags]
         yield _create_model_step("start", shape, *options, memory_gib=memory_gib)
 
 
 def list_smoke_steps() -> Iterator[Step]:
-    flags = *_create_engine_flags(1, 2, 4, 8), "--max-num-batched-tokens=32"
+    # Inductor times its combo kernels, which takes minutes on a simulated GPU.
+    flags = _create_engine_flags(1, 2, 4, 8, inductor_compile_config={"combo_kernels": False})
+    flags += ("--max-num-batched-tokens=32",)
     options = "--together", "--rounds=2", "--load=1x8+3", *flags
     yield _create_model_step("model", "tiny-moe", "--profile", *options)
     serve_options = "--json", "--load=2x8+4", "--requests=4", "--kv-cache-memory-bytes=4194304"

@@ -9,6 +9,7 @@ which --json prints in place of the table. A LOAD such as 4x128+24 replaces the 
 
 import argparse
 import contextlib
+import functools
 import json
 import os
 import re
@@ -21,7 +22,7 @@ import requests
 from rich.console import Console
 from rich.table import Table
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+from transformers import AutoConfig, PreTrainedTokenizerFast
 from vllm.benchmarks import serve as bench
 from vllm.utils.argparse_utils import FlexibleArgumentParser
 
@@ -54,6 +55,8 @@ def save_tokenizer(directory: str, vocab_size: int) -> None:
     words = Tokenizer(models.WordLevel(vocabulary, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     PreTrainedTokenizerFast(tokenizer_object=words, eos_token="w1").save_pretrained(directory)
+    # Without a model's config, vLLM retries for seconds each time that it loads the tokenizer.
+    AutoConfig.for_model("llama").save_pretrained(directory)
 
 
 @contextlib.contextmanager
@@ -85,7 +88,6 @@ def run_workload(
         "random-range-ratio": json.dumps({"input": 0, "output": OUTPUT_RANGE_RATIO}),
         "max-concurrency": workload.num_requests,
         "num-prompts": num_requests,
-        "num-warmups": 2,
         "seed": seed,
         **workload.sampling,
     }
@@ -109,9 +111,12 @@ def measure_server(
         metrics = requests.get(f"{url}/metrics", timeout=60).text
         num_blocks = int(re.findall(r'num_gpu_blocks="(\d+)"', metrics)[0])
         results = {"KV cache": {"num_blocks": num_blocks}}
-        # Each has its own seed, so no prompt is in the prefix cache.
-        for seed, (workload, count) in enumerate(workloads):
-            results[str(workload)] = run_workload(url, spec.model, tokenizer, workload, count, seed)
+        run = functools.partial(run_workload, url, spec.model, tokenizer)
+        # Each run has its own seed, so no prompt is in the prefix cache.
+        for seed, (workload, num_requests) in enumerate(workloads):
+            # A warm-up: vLLM compiles some kernels at the first batch of their size.
+            run(workload, min(2 * workload.num_requests, num_requests), len(workloads) + seed)
+            results[str(workload)] = run(workload, num_requests, seed)
     print(json.dumps({"variant": variant, **results}), flush=True)
     return results
 
