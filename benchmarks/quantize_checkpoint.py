@@ -55,6 +55,7 @@ def create_quantization_config(method: str, strategy: str, *, is_static: bool) -
     return {
         "quant_method": method,
         "format": "float-quantized",
+        "quantization_status": "compressed",
         "config_groups": {"group_0": group},
     }
 

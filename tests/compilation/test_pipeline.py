@@ -206,4 +206,7 @@ def test_a_model_that_is_not_compiled_is_reported(
 
     report = read_report(tmp_path / "report")
     assert [record["pass"] for record in report] == [*LAYER_KERNELS, *Pipeline(config).passes]
-    assert reason in report.get_record(SP, 256)["skipped"]
+    assert reason in report.get_record("attention_prologue", 256)["skipped"]
+    assert reason in report.get_record("cpu_graph", 1)["skipped"]
+    # Compiling would not enable this one.
+    assert report.get_record(SP, 256)["skipped"] == "there is one tensor-parallel rank"

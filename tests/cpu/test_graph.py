@@ -96,8 +96,15 @@ def test_replay_rejects_a_tensor_that_owns_no_segment():
 def metadata(monkeypatch):
     metadata = SimpleNamespace(seq_lens=torch.zeros(1), causal=True)
     context = SimpleNamespace(attn_metadata={"layer": metadata}, slot_mapping={})
+    context.batch_descriptor = SimpleNamespace(num_tokens=1)
     monkeypatch.setattr(graph_wrapper, "get_forward_context", lambda: context)
     return metadata
+
+
+def create_module(forward):
+    module = torch.nn.Module()
+    module.forward = forward
+    return module
 
 
 def run_steps(wrapper, positions, num_steps):
@@ -105,7 +112,7 @@ def run_steps(wrapper, positions, num_steps):
 
 
 def test_wrapper_replays_from_the_fourth_step_while_inputs_keep_their_address(metadata):
-    wrapper = CpuGraphWrapper(lambda positions: positions + metadata.seq_lens)
+    wrapper = CpuGraphWrapper(create_module(lambda positions: positions + metadata.seq_lens))
     positions = torch.zeros(1)
     assert run_steps(wrapper, positions, 5) == [0, 1, 2, 3, 4]
     assert wrapper.num_replays == 2
@@ -125,6 +132,19 @@ def test_wrapper_replays_from_the_fourth_step_while_inputs_keep_their_address(me
     ids=["item", "outside the dispatcher"],
 )
 def test_wrapper_runs_the_model_if_a_graph_would_be_wrong(metadata, model):
-    wrapper = CpuGraphWrapper(model)
+    wrapper = CpuGraphWrapper(create_module(model))
     assert run_steps(wrapper, torch.zeros(1), 5) == [0, 1, 2, 3, 4]
     assert wrapper.num_replays == 0
+
+
+def test_verification_leaves_inputs_and_buffers_as_one_run_does(metadata):
+    def scale_in_place(positions):
+        module.num_steps += 1
+        return positions.mul_(12) + 0
+
+    module = create_module(scale_in_place)
+    module.register_buffer("num_steps", torch.zeros(1))
+    wrapper = CpuGraphWrapper(module)
+
+    assert run_steps(wrapper, torch.zeros(1), 5) == [0, 12, 24, 36, 48]
+    assert (wrapper.num_replays, module.num_steps.item()) == (2, 5)

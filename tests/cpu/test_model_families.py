@@ -41,7 +41,7 @@ class WorkloadResult(NamedTuple):
 def run_workload(llm):
     completions = [each for _ in range(2) for each in generate_batch(llm, PROMPTS, 36)]
     counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
-    (num_replays,) = llm.collective_rpc(lambda worker: worker.graph_wrapper.num_replays)
+    (num_replays,) = llm.collective_rpc(lambda worker: worker.model_graphs.num_replays)
     return WorkloadResult(completions, counters, num_replays)
 
 

@@ -11,7 +11,7 @@ from vllm_weft.selection import cpu_support, defaults
 
 
 def create_config(model_type, *, is_hybrid=False, use_mla=False):
-    config = mock.Mock(kv_transfer_config=None, lora_config=None)
+    config = mock.Mock(kv_transfer_config=None, speculative_config=None, lora_config=None)
     config.device_config.device_type = "cpu"
     config.cache_config = SimpleNamespace(cache_dtype="auto", use_replayssm=False)
     config.parallel_config.world_size_across_dp = 1
@@ -20,6 +20,8 @@ def create_config(model_type, *, is_hybrid=False, use_mla=False):
     config.compilation_config.static_forward_context = {}
     config.model_config = SimpleNamespace(
         hf_text_config=SimpleNamespace(model_type=model_type),
+        architecture="Qwen3ForCausalLM",
+        hf_config=SimpleNamespace(model_type=model_type),
         runner_type="generate",
         is_hybrid=is_hybrid,
         use_mla=use_mla,
@@ -27,6 +29,7 @@ def create_config(model_type, *, is_hybrid=False, use_mla=False):
         is_attention_free=False,
         is_mm_prefix_lm=False,
         is_encoder_decoder=False,
+        enable_prompt_embeds=False,
         enable_sleep_mode=False,
     )
     return config

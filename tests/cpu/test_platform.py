@@ -4,13 +4,14 @@ import sys
 
 import pytest
 import torch
-from transformers import AutoModel, AutoTokenizer
+from transformers import AutoModel, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
 from tests.cpu.support import GRANITE, SMOL
 from tests.support.engine import generate, run_engine, start_engine_process
 from tests.support.models import (
     Completion,
     assert_matches_transformers,
+    compute_logprobs,
     random_prompts,
     save_tiny_model,
 )
@@ -18,6 +19,7 @@ from tests.support.models import (
 pytestmark = pytest.mark.slow
 
 PROMPTS = random_prompts(1, 7, 150)
+SCORED_PROMPTS = random_prompts(150, 5, 12)
 BATCH = random_prompts(1, 2, 3, 7, 15, 16, 17, 30, 40)
 
 
@@ -57,7 +59,7 @@ def generate_batches_and_count_replays(llm):
         )
         for o in outputs
     ]
-    return completions, llm.collective_rpc(lambda worker: worker.graph_wrapper.num_replays)[0]
+    return completions, llm.collective_rpc(lambda worker: worker.model_graphs.num_replays)[0]
 
 
 @pytest.mark.parametrize(
@@ -135,12 +137,15 @@ def test_unsupported_features_are_rejected_and_missing_compiler_runs_eager(tmp_p
     unsupported = {
         "--kv-cache-dtype fp8": {"kv_cache_dtype": "fp8"},
         "quantized weights": {"quantization": "fp8"},
-        "speculative decoding": {
+        "speculative decoding. Remove": {
             "speculative_config": {"method": "ngram", "num_speculative_tokens": 2}
         },
         "prompt embeddings": {"enable_prompt_embeds": True},
     }
-    *errors, plain = configure(tmp_path, [*unsupported.values(), {}], CXX=str(tmp_path / "absent"))
+    supported = {"dtype": "bfloat16", "kv_cache_dtype": "bfloat16"}
+    *errors, plain = configure(
+        tmp_path, [*unsupported.values(), supported], CXX=str(tmp_path / "absent")
+    )
     for feature, error in zip(unsupported, errors, strict=True):
         assert feature in error
     assert plain == "OUTCOME NONE False vllm_weft.plugin.cpu.worker.WeftCpuWorker"
@@ -156,3 +161,52 @@ def test_a_vllm_built_for_cpu_keeps_its_worker_and_gets_the_compiler(tmp_path):
     )
     (outcome,) = configure(tmp_path, [{}], prelude)
     assert outcome == "OUTCOME VLLM_COMPILE True vllm.v1.worker.cpu_worker.CPUWorker"
+
+
+def score_beside_a_longer_prompt(llm):
+    from vllm import SamplingParams
+
+    def count_logits_rows(model):
+        compute_logits, model.num_rows = model.compute_logits, 0
+
+        def count_and_compute(hidden_states):
+            model.num_rows += len(hidden_states)
+            return compute_logits(hidden_states)
+
+        model.compute_logits = count_and_compute
+
+    llm.apply_model(count_logits_rows)
+    prompts = [{"prompt_token_ids": prompt} for prompt in SCORED_PROMPTS]
+    params = [SamplingParams(max_tokens=1, prompt_logprobs=n) for n in (None, 0, 2)]
+    logprobs = [
+        [
+            step[t].logprob
+            for t, step in zip(r.prompt_token_ids[1:], r.prompt_logprobs[1:], strict=True)
+        ]
+        for r in llm.generate(prompts, params)[1:]
+    ]
+    return logprobs, llm.apply_model(lambda model: model.num_rows)[0]
+
+
+def test_gpt2_scores_only_the_prompts_that_ask(tmp_path):
+    config = GPT2Config(vocab_size=384, n_embd=64, n_layer=2, n_head=2, initializer_range=0.1)
+    GPT2LMHeadModel(config).save_pretrained(tmp_path)
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
+    # The last prompt spans two steps.
+    run = run_engine(
+        tmp_path,
+        score_beside_a_longer_prompt,
+        env=env,
+        enforce_eager=True,
+        max_num_batched_tokens=160,
+    )
+
+    logprobs, num_rows = run.result
+    for prompt, actual in zip(SCORED_PROMPTS[1:], logprobs, strict=True):
+        expected = compute_logprobs(tmp_path, prompt[:1], prompt[1:])[
+            range(len(actual)), prompt[1:]
+        ]
+        torch.testing.assert_close(actual, expected.tolist(), atol=2e-4, rtol=0)
+    # Each of the steps' four requests also has a row for sampling.
+    assert num_rows == 5 + 12 + 4
+    assert "Kernels: gumbel_argmax, linear, paged_attention in" in run.log

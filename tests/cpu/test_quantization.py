@@ -103,7 +103,7 @@ def test_checkpoints_stay_packed_and_match_transformers(tmp_path, names):
 def test_compiled_decode_replays_cpu_graphs(tmp_path, name):
     def generate_and_count_replays(llm):
         completions = generate(llm, PROMPTS, 8)
-        return completions, llm.collective_rpc(lambda worker: worker.graph_wrapper.num_replays)[0]
+        return completions, llm.collective_rpc(lambda worker: worker.model_graphs.num_replays)[0]
 
     checkpoint = CHECKPOINTS[name](tmp_path)
     run = run_engine(checkpoint.model, generate_and_count_replays, env=IN_PROCESS)
@@ -241,6 +241,10 @@ def create_compressed_config(**weights):
         (create_compressed_config(strategy="block", block_structure=[96, 128]), "96 x 128"),
         (create_compressed_config() | {"kv_cache_scheme": {"num_bits": 8}}, "kv_cache_scheme"),
         ({"quant_method": "fp8", "activation_scheme": "dynamic", "store_dtype": "mxfp4"}, "mxfp4"),
+        ({"quant_method": "fp8", "moe_quant_algo": "NVFP4"}, "moe_quant_algo='NVFP4'"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt=e5m2"),
+        (create_compressed_config() | {"moe_sparsity_config": {"a": 1}}, "moe_sparsity_config"),
+        (create_compressed_config() | {"format": "marlin-24"}, "format=marlin-24"),
     ],
 )
 def test_unsupported_scheme_is_rejected_by_name(config, message):
@@ -249,19 +253,73 @@ def test_unsupported_scheme_is_rejected_by_name(config, message):
         (WeftCpuFp8Config if is_fp8 else WeftCpuCompressedTensorsConfig).from_config(config)
 
 
-@pytest.mark.parametrize(
-    ("sizes", "message"),
-    [
-        ((40, [128], 40, 128), "in_features=40"),
-        ((128, [192, 64], 128, 256), "split the FP8 blocks"),
-        ((128, [128, 64], 128, 384), "split the FP8 blocks"),
-        ((192, [128], 384, 128), "split the FP8 blocks"),
-    ],
-    ids=["unaligned", "fused", "column parallel", "row parallel"],
-)
-def test_linear_shard_inside_a_block_is_rejected(sizes, message):
-    method = WeftCpuFp8LinearMethod(
-        WeftCpuFp8Config(weight_block_size=[128, 128]).checkpoint_scheme, "a"
+def test_linear_width_that_no_kernel_decodes_is_rejected():
+    scheme = WeftCpuFp8Config(weight_block_size=[128, 128]).checkpoint_scheme
+    with pytest.raises(ValueError, match="in_features=40"):
+        WeftCpuFp8LinearMethod(scheme, "a").create_weights(None, 40, [128], 40, 128, torch.float32)
+
+
+def edit_checkpoint(model, edit):
+    """`edit(quantization_config, tensors)` changes both in place."""
+    config = json.loads((model / "config.json").read_text())
+    tensors = load_file(model / "model.safetensors")
+    edit(config["quantization_config"], tensors)
+    (model / "config.json").write_text(json.dumps(config))
+    save_file(tensors, model / "model.safetensors")
+    return model
+
+
+@pytest.mark.slow
+def test_checkpoints_as_publishers_write_them(tmp_path):
+    parent = "model.layers.0.self_attn"
+    partial_blocks = [
+        define_fp8("qwen3_moe", "fp8", "block", moe_intermediate_size=320)(tmp_path / "experts"),
+        define_fp8("qwen3", "fp8", "block", intermediate_size=320)(tmp_path / "mlp"),
+    ]
+    with_parent = CHECKPOINTS["dense-block"](tmp_path / "parent")
+
+    def leave_out_parent(config, tensors):
+        dequantized = load_file(with_parent.dequantized / "model.safetensors")
+        config["modules_to_not_convert"] = [parent, *config.pop("ignored_layers")]
+        for name in [name for name in tensors if name.startswith(parent)]:
+            del tensors[name]
+        tensors |= {name: w for name, w in dequantized.items() if name.startswith(parent)}
+
+    def quantize_head(config, tensors):
+        tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.float8_e4m3fn)
+        tensors["lm_head.weight_scale_inv"] = torch.ones(3, 2)
+
+    def add_stray_scale(config, tensors):
+        tensors["model.layers.0.mlp.stacked.weight_scale_inv"] = torch.ones(1, 1)
+
+    def ignore_one_expert(config, tensors):
+        config["ignore"].append("model.layers.1.mlp.experts.2.up_proj")
+
+    edit_checkpoint(with_parent.model, leave_out_parent)
+    served = [*partial_blocks, with_parent]
+    rejected = {
+        message: edit_checkpoint(CHECKPOINTS[name](tmp_path / edit.__name__).model, edit)
+        for message, name, edit in (
+            ("experts that differ in quantization", "compressed-channel", ignore_one_expert),
+            ("keeps unquantized: the LM head", "dense-block", quantize_head),
+            ("vLLM's model has no parameter", "dense-block", add_stray_scale),
+        )
+    }
+
+    results = run_models_in_one_process(
+        [*(each.model for each in served), *rejected.values()], lambda llm: generate(llm, PROMPTS)
     )
-    with pytest.raises(ValueError, match=message):
-        method.create_weights(torch.nn.Module(), *sizes, torch.float32)
+
+    for checkpoint, completions in zip(served, results, strict=False):
+        assert_matches_transformers(checkpoint.dequantized, PROMPTS, completions)
+    for message, error in zip(rejected, results[len(served) :], strict=True):
+        assert message in error
+
+
+@pytest.mark.matrix
+def test_two_ranks_split_the_blocks_of_linear_layers(tmp_path):
+    checkpoint = define_fp8("qwen3", "fp8", "block", intermediate_size=320)(tmp_path)
+    job = functools.partial(generate, prompts=PROMPTS)
+    run = run_engine(checkpoint.model, job, tensor_parallel_size=2, enforce_eager=True)
+
+    assert_matches_transformers(checkpoint.dequantized, PROMPTS, run.result)

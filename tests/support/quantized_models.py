@@ -38,9 +38,9 @@ class Checkpoint(NamedTuple):
     dequantized: Path
 
 
-def _save_with_varied_scales(family: str, directory: Path) -> Path:
+def _save_with_varied_scales(family: str, directory: Path, overrides: dict) -> Path:
     """Random weights have nearly equal maxima, which would hide a scale of the wrong block."""
-    sizes = _SIZES | {"num_hidden_layers": 2} | _FAMILY_SIZES[family]
+    sizes = _SIZES | {"num_hidden_layers": 2} | _FAMILY_SIZES[family] | overrides
     source = save_tiny_model(family, directory / "random", **sizes)
     tensors = dict(iterate_tensors(source))
     for tensor in tensors.values():
@@ -51,9 +51,15 @@ def _save_with_varied_scales(family: str, directory: Path) -> Path:
 
 
 def save_fp8_model(
-    directory: Path, family: str, method: str, strategy: str, *, is_static: bool = False
+    directory: Path,
+    family: str,
+    method: str,
+    strategy: str,
+    *,
+    is_static: bool = False,
+    **overrides,
 ) -> Checkpoint:
-    source = _save_with_varied_scales(family, directory)
+    source = _save_with_varied_scales(family, directory, overrides)
     checkpoint = Checkpoint(directory / "quantized", directory / "dequantized")
     weights = quantize_checkpoint(source, checkpoint.model, method, strategy, is_static=is_static)
     dequantized = {name: weight.dequantize() for name, weight in weights.items()}

@@ -1,5 +1,7 @@
 """Compares an engine's logprobs with a baseline's, on prompts that reach each token range."""
 
+import contextlib
+import io
 import itertools
 import math
 import statistics
@@ -78,16 +80,19 @@ def score_with_stock_vllm(spec: EngineSpec, sequences: Sequence[list[int]]) -> l
 def score_with_transformers(
     load_options: dict[str, Any], sequences: Sequence[list[int]]
 ) -> list[Scores]:
-    """In fp32. `load_options` are the arguments of `from_pretrained`."""
+    """In fp32, on dequantized weights. `load_options` are the arguments of `from_pretrained`."""
     import torch
+    from compressed_tensors.quantization import disable_quantization
     from transformers import AutoModelForCausalLM
-    from transformers.utils import logging
 
-    logging.disable_progress_bar()
     try:
-        model = AutoModelForCausalLM.from_pretrained(**load_options, dtype=torch.float32).eval()
-    except (OSError, ValueError) as error:
+        # The quantization libraries draw progress bars, also in the first forward pass.
+        with contextlib.redirect_stderr(io.StringIO()), torch.no_grad():
+            model = AutoModelForCausalLM.from_pretrained(**load_options, dtype=torch.float32).eval()
+            model(torch.tensor([sequences[0][:1]]))
+    except (ImportError, OSError, ValueError) as error:
         raise EngineError(f"--check needs a model that transformers loads: {error}") from None
+    model.apply(disable_quantization)  # Of the activations, which the CPU platform leaves as is.
     scores = []
     for token_ids in map(torch.tensor, sequences):
         with torch.no_grad():

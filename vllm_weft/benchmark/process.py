@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from vllm_weft.plugin.cpu.affinity import restore_affinity
+
 # No usage reports, and ranks that connect over loopback.
 LOOPBACK_ENV = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo"}
 SHUTDOWN_TIMEOUT_S = 30
@@ -43,6 +45,7 @@ class EngineProcess(subprocess.Popen[str]):
         pass_fds: Sequence[int] = (),
     ) -> None:
         self.log_path, self._owns_process_group = log_path, new_session
+        restore_affinity()  # The child inherits it.
         with log_path.open("w") as log:
             super().__init__(
                 command,

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable
 from datetime import timedelta
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -30,23 +31,53 @@ def patch_process_inputs(check_request: Callable[[Any, Any], None]) -> None:
 
 
 def patch_prompt_logprobs() -> None:
-    """Clamp the token ids that score prompts. The sampler has its own reference to the function.
+    """Score only the prompts of the requests that ask for it. vLLM scores a whole batch.
 
-    vLLM scores every token of a batch, and then drops the rows that no request asked for. Those
-    rows may hold multimodal placeholders, whose ids can exceed the vocabulary.
+    Also clamp the token ids: the id after a prompt's last token may be a multimodal placeholder of
+    an earlier request, beyond the vocabulary. The sampler has its own reference to that function.
     """
     from vllm.v1.worker.cpu import logprob
 
     compute_topk_scores = logprob.compute_topk_scores
+    compute_prompt_logprobs = logprob.CPUPromptLogprobsWorker.compute_prompt_logprobs
 
     @functools.wraps(compute_topk_scores)
-    def wrapper(
+    def score_clamped_ids(
         logits: Tensor, num_logprobs: int, token_ids: Tensor, *args: Any, **kwargs: Any
     ) -> Any:
         token_ids = token_ids.clamp(max=logits.shape[-1] - 1)
         return compute_topk_scores(logits, num_logprobs, token_ids, *args, **kwargs)
 
-    logprob.compute_topk_scores = wrapper
+    @functools.wraps(compute_prompt_logprobs)
+    def score_each_request(
+        worker: Any, logits_fn: Any, hidden_states: Tensor, batch: Any, *args: Any
+    ) -> dict[str, Any]:
+        results: dict[str, Any] = {}
+        is_requested = worker.uses_prompt_logprobs[batch.idx_mapping_np] & batch.is_prefilling_np
+        for index in is_requested.nonzero()[0]:
+            rows = hidden_states[batch.query_start_loc_np[index] :]
+            request = _select_request(batch, index)
+            results |= compute_prompt_logprobs(worker, logits_fn, rows, request, *args)
+        return results
+
+    logprob.compute_topk_scores = score_clamped_ids
+    logprob.CPUPromptLogprobsWorker.compute_prompt_logprobs = score_each_request
+
+
+def _select_request(batch: Any, index: int) -> SimpleNamespace:
+    """The fields of an `InputBatch` that `compute_prompt_logprobs` reads, for one request."""
+    per_request = (
+        *("req_ids", "idx_mapping", "idx_mapping_np", "num_scheduled_tokens"),
+        *("num_computed_prefill_tokens_np", "prefill_len_np"),
+    )
+    num_tokens = int(batch.num_scheduled_tokens[index])
+    query_start_loc = batch.query_start_loc.new_tensor([0, num_tokens])
+    return SimpleNamespace(
+        **{name: getattr(batch, name)[index : index + 1] for name in per_request},
+        num_tokens=num_tokens,
+        query_start_loc=query_start_loc,
+        query_start_loc_np=query_start_loc.numpy(),
+    )
 
 
 def set_stop_token_ids(sampling_params: Any, token_ids: set[int]) -> None:

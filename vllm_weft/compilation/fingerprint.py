@@ -1,10 +1,13 @@
-"""One hash of the sources and settings, extensions included, that can change a compiled graph."""
+"""One hash of the sources, settings and CPU features that can change a compiled graph."""
 
 import functools
 import hashlib
 import importlib.util
+import os
 from collections.abc import Iterator
 from pathlib import Path
+
+import torch
 
 from vllm_weft import extensions, settings
 
@@ -30,9 +33,23 @@ def _find_extension_sources() -> Iterator[Path]:
                 yield from map(Path, spec.submodule_search_locations or [str(spec.origin)])
 
 
+def _describe_cpu_target() -> object:
+    """Inductor's C++ code is for this CPU's vector width, and is built with `-march=native`."""
+    from vllm.platforms import current_platform
+
+    if not current_platform.is_cpu():
+        return None
+    capabilities = torch.cpu.get_capabilities()
+    features = sorted(name for name, value in capabilities.items() if value is True)
+    # ATEN_CPU_CAPABILITY lowers the vector width.
+    names = "ATEN_CPU_CAPABILITY", "CXX", "TORCHINDUCTOR_CPP_MARCH"
+    variables = [os.environ.get(name) for name in names]
+    return capabilities["architecture"], features, variables
+
+
 def compute_fingerprint() -> str:
     values = {
         name: setting.get() for name, setting in settings.ALL.items() if setting.affects_graph
     }
     sources = "".join(map(_hash_sources, (PACKAGE, *_find_extension_sources())))
-    return hashlib.sha256(f"{sources}{values!r}".encode()).hexdigest()
+    return hashlib.sha256(f"{sources}{values!r}{_describe_cpu_target()}".encode()).hexdigest()

@@ -9,7 +9,7 @@ from vllm_weft import settings
 from vllm_weft.compilation import graph_diff, pass_registry
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.selection.compiler import get_custom_compiler_platform, get_uncompiled_reason
-from vllm_weft.selection.ranges import Selection, apply_settings, is_forced
+from vllm_weft.selection.ranges import Selection, apply_settings, disable_range, is_forced
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -28,7 +28,7 @@ class Pipeline:
 
     def _select(self, pass_: Pass) -> Selection:
         return apply_settings(
-            pass_.name, lambda: get_uncompiled_reason(self.config) or pass_.tokens()
+            pass_.name, lambda: disable_range(pass_.tokens(), get_uncompiled_reason(self.config))
         )
 
     def configure(self) -> None:

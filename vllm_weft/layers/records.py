@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from vllm_weft.layers.interfaces import SelectsKernels
@@ -12,6 +13,7 @@ from vllm_weft.report.records import (
     create_record,
     create_skipped_record,
 )
+from vllm_weft.selection.compiler import get_uncompiled_class_reason
 from vllm_weft.selection.plan import LAYER_KERNELS, select_kernels
 from vllm_weft.selection.ranges import Selection, restrict_range
 
@@ -22,6 +24,8 @@ if TYPE_CHECKING:
 def create_layer_records(config: "VllmConfig") -> Iterator[ReportRecord]:
     """One record for each feature and distinct range. Skipped layers count in the first."""
     plan = select_kernels(config)
+    if isinstance(plan.cpu_graph, Tokens) and (reason := get_uncompiled_class_reason()):
+        plan = replace(plan, cpu_graph=reason)
     full_range = Tokens(1, config.scheduler_config.max_num_batched_tokens)
     source = f"max_num_batched_tokens={full_range.end}"
     for name, no_layer_reason in LAYER_KERNELS.items():

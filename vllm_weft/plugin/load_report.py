@@ -2,7 +2,6 @@
 
 import importlib.metadata
 
-from vllm.compilation.counter import compilation_counter
 from vllm.config import VllmConfig
 from vllm.platforms import current_platform
 
@@ -10,16 +9,14 @@ from vllm_weft.compilation.pipeline import Pipeline
 from vllm_weft.layers.ir_providers import PROVIDED_OPS, PROVIDER
 from vllm_weft.layers.records import create_layer_records
 from vllm_weft.log import log_errors
-from vllm_weft.ops import OPS
-from vllm_weft.plugin.detection import detect
+from vllm_weft.ops.registry import Op
 from vllm_weft.report import writer
 from vllm_weft.report.records import Tokens, create_skipped_record
 from vllm_weft.report.summary import BACKBONE
-from vllm_weft.selection.compiler import get_uncompiled_reason
+from vllm_weft.selection.compiler import get_uncompiled_class_reason, get_uncompiled_reason
 
-# The ops that the CPU platform's own layers and runner call, at every token count.
-_CPU_LAYER_OPS = "linear", "paged_attention", "gumbel_argmax"
-_CPU_MOE_OPS = "route", "experts"
+# The ops that the loaded model calls outside the passes, where the worker lists them.
+model_ops: list[Op] | None = None
 
 
 def write_load_report(config: VllmConfig) -> None:
@@ -29,12 +26,12 @@ def write_load_report(config: VllmConfig) -> None:
         writer.status.version = importlib.metadata.version("vllm-weft")
         writer.status.kernels = _describe_kernels(config)
     records = list(create_layer_records(config))
-    reason = get_uncompiled_reason(config)
-    if not reason and not compilation_counter.num_models_seen:
-        reason = "vLLM does not compile this model: its class does not support torch.compile"
-    if reason:
+    if reason := get_uncompiled_reason(config) or get_uncompiled_class_reason():
         tokens = Tokens(1, config.scheduler_config.max_num_batched_tokens)
-        records += [create_skipped_record(name, tokens, reason) for name in Pipeline(config).passes]
+        records += [
+            create_skipped_record(name, tokens, selection if isinstance(selection, str) else reason)
+            for name, selection in Pipeline(config).selections.items()
+        ]
     writer.write_records(config, records, model=BACKBONE, cached=False, is_final=bool(reason))
 
 
@@ -43,9 +40,8 @@ def _describe_kernels(config: VllmConfig) -> str:
     device = current_platform.device_type
     priority = config.kernel_config.ir_op_priority
     ops = {name: op for name, op in PROVIDED_OPS.items() if PROVIDER in getattr(priority, name)}
-    if detect().platform == "cpu":
-        names = (*_CPU_LAYER_OPS, *(_CPU_MOE_OPS if config.model_config.is_moe else ()))
-        ops = {name: OPS[name] for name in names} | ops
+    if model_ops is not None:
+        ops = {op.name: op for op in model_ops}
     names_by_backend: dict[str, list[str]] = {}
     for name, op in ops.items():
         names_by_backend.setdefault(_describe_backend(op.backend(device)), []).append(name)

@@ -3,6 +3,7 @@
 import abc
 import os
 import shutil
+import sysconfig
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, ClassVar
 
@@ -49,19 +50,33 @@ def get_uncompiled_reason(config: "VllmConfig") -> str | None:
     return None
 
 
+def get_uncompiled_class_reason() -> str | None:
+    """The same for the model's class, in a worker that has loaded it with compilation on."""
+    from vllm.compilation.counter import compilation_counter
+
+    if compilation_counter.num_models_seen:
+        return None
+    return "vLLM does not compile this model: its class does not support torch.compile"
+
+
 def _get_mode_cause(config: "VllmConfig") -> str:
     if config.model_config and config.model_config.enforce_eager:
         return "--enforce-eager is set"
     if config.device_config.device_type == "cpu":
         if config.lora_config:
             return "LoRA runs eagerly on a CPU"
-        if not has_cpp_compiler():
-            return "Inductor needs g++ or $CXX"
+        if reason := get_missing_compiler_reason():
+            return reason
     return f"its compilation mode is {config.compilation_config.mode.name}"
 
 
-def has_cpp_compiler() -> bool:
-    return bool(shutil.which(os.environ.get("CXX", "g++")))
+def get_missing_compiler_reason() -> str | None:
+    """Why Inductor cannot build CPU kernels on this machine, or None."""
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        return "Inductor needs g++ or $CXX"
+    if not os.path.exists(header := os.path.join(sysconfig.get_path("include"), "Python.h")):
+        return f"Inductor needs {header}, from Python's development package"
+    return None
 
 
 def get_max_captured_tokens(config: "VllmConfig") -> int:

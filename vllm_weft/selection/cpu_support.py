@@ -8,6 +8,18 @@ from vllm.config import VllmConfig, get_current_vllm_config
 _MLA_MODEL_TYPES = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
 _GATED_DELTA_NET_MODEL_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
+# vLLM's code for these launches GPU kernels on every platform.
+_GPU_ONLY_ARCHITECTURES = (
+    "BeamForCausalLM",
+    "FlintForCausalLM",
+    "Inkling",
+    "MiniMaxM3Sparse",
+    "MuseSpark",
+)
+# By `model_type`. On a CPU, tiny models of these differ from transformers, for an unknown reason.
+_DIFFERING_TEXT_MODELS = ("gemma3n_text",)
+_DIFFERING_VISION_TOWERS = ("minicpmv4_6", "minicpmv4_7")
+
 QUANTIZATION_METHODS = ("fp8", "compressed-tensors", "gpt_oss_mxfp4")
 QUANTIZATION_NEXT_STEP = "Serve an unquantized or FP8 checkpoint, without --quantization."
 
@@ -19,9 +31,11 @@ def raise_unsupported(
 
 
 def check_config(config: VllmConfig) -> None:
-    """vLLM itself rejects what its CPU runner lacks, such as speculative decoding."""
+    """vLLM itself rejects the rarer features that its CPU runner lacks."""
     if (cache_dtype := config.cache_config.cache_dtype) != "auto":
         raise_unsupported(f"--kv-cache-dtype {cache_dtype}", "Remove that flag.")
+    if config.speculative_config is not None:
+        raise_unsupported("speculative decoding", "Remove --speculative-config.")
     if config.kv_transfer_config is not None:
         raise_unsupported(
             "KV transfer and offloading", "Remove --kv-transfer-config and --kv-offloading-size."
@@ -35,6 +49,18 @@ def check_config(config: VllmConfig) -> None:
     ):
         raise_unsupported(
             f"online quantized weights ({model.quantization})", QUANTIZATION_NEXT_STEP
+        )
+    if model.architecture.startswith(_GPU_ONLY_ARCHITECTURES):
+        raise_unsupported(f"GPU-only model code ({model.architecture})")
+    if model.hf_text_config.model_type in _DIFFERING_TEXT_MODELS:
+        raise_unsupported(f"a decoder that differs from transformers' ({model.architecture})")
+    if (
+        model.hf_config.model_type in _DIFFERING_VISION_TOWERS
+        and not model.multimodal_config.language_model_only
+    ):
+        raise_unsupported(
+            f"a vision tower that differs from transformers' ({model.architecture})",
+            "Pass --language-model-only to serve text.",
         )
     if model.use_mla:
         _check_model_type(config, "multi-head latent attention (MLA)", _MLA_MODEL_TYPES)
@@ -50,6 +76,8 @@ def check_config(config: VllmConfig) -> None:
         raise_unsupported(
             "bidirectional attention over images", "Pass --language-model-only to serve text."
         )
+    if model.enable_prompt_embeds:
+        raise_unsupported("prompt embeddings", "Remove --enable-prompt-embeds.")
     if model.enable_sleep_mode:
         raise_unsupported("sleep mode", "Remove --enable-sleep-mode.")
 

@@ -71,15 +71,16 @@ def _get_disabled_reason(
 def select_cpu_graph(config: "VllmConfig", forced: bool) -> Selection:
     if config.device_config.device_type != "cpu":
         return "it is for CPUs"
-    # An uncompiled model's Python code may depend on the values in its tensors.
-    if reason := get_uncompiled_reason(config) or _get_reference_reason("paged_attention", "cpu"):
+    if reason := _get_reference_reason("paged_attention", "cpu"):
         return reason
     if config.parallel_config.world_size_across_dp > 1:
         return "it does not record the collectives of several ranks"
     model = config.model_config
     if model is None or model.runner_type != "generate" or model.is_encoder_decoder:
         return "it is for decoder-only models that generate text"
-    return _get_unreplayable_layer_reason(config) or Tokens(1, MAX_DECODE_TOKENS)
+    # An uncompiled model's Python code may depend on the values in its tensors.
+    reason = _get_unreplayable_layer_reason(config) or get_uncompiled_reason(config)
+    return reason or Tokens(1, MAX_DECODE_TOKENS)
 
 
 def _get_unreplayable_layer_reason(config: "VllmConfig") -> str | None:
@@ -134,7 +135,9 @@ def select_attention_prologue(config: "VllmConfig", forced: bool) -> Selection:
 
 
 def select_few_token_linear(config: "VllmConfig", forced: bool) -> Selection:
-    reason = _get_disabled_reason(config, forced, "norm_linear", needs_cuda_graphs=True)
+    # --enforce-eager also turns CUDA graphs off, and is the cause to name.
+    is_compiled = not get_uncompiled_reason(config)
+    reason = _get_disabled_reason(config, forced, "norm_linear", needs_cuda_graphs=is_compiled)
     return reason or Tokens(1, MAX_DECODE_TOKENS)
 
 

@@ -7,7 +7,13 @@ from typing import TYPE_CHECKING
 from vllm_weft.ops.experts import get_max_decode_tokens
 from vllm_weft.report.records import Tokens
 from vllm_weft.selection import compiler, defaults
-from vllm_weft.selection.ranges import Selection, apply_settings, is_forced, restrict_range
+from vllm_weft.selection.ranges import (
+    Selection,
+    apply_settings,
+    disable_range,
+    is_forced,
+    restrict_range,
+)
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -59,11 +65,14 @@ class KernelPlan:
 def select_kernels(vllm_config: "VllmConfig") -> KernelPlan:
     platform = compiler.get_custom_compiler_platform()
     platform_reason = platform.no_kernel_reason if platform else None
-    graph_reason = compiler.get_uncompiled_reason(vllm_config) or platform_reason
+    uncompiled_reason = compiler.get_uncompiled_reason(vllm_config)
 
     def select(name: str, select_default: Callable[["VllmConfig", bool], Selection]) -> Selection:
-        reason = platform_reason if name in LAYER_KERNELS else graph_reason
-        return apply_settings(name, lambda: reason or select_default(vllm_config, is_forced(name)))
+        def select_for_engine() -> Selection:
+            selection = platform_reason or select_default(vllm_config, is_forced(name))
+            return disable_range(selection, None if name in LAYER_KERNELS else uncompiled_reason)
+
+        return apply_settings(name, select_for_engine)
 
     return KernelPlan(
         cpu_graph=select("cpu_graph", defaults.select_cpu_graph),

@@ -24,6 +24,11 @@ def apply_settings(name: str, select_default: Callable[[], Selection]) -> Select
     return restrict_range(select_default(), requested, settings.RANGES.name)
 
 
+def disable_range(selection: Selection, reason: str | None) -> Selection:
+    """A feature's own reason comes first, since removing `reason` would not enable it."""
+    return selection if isinstance(selection, str) else reason or selection
+
+
 def restrict_range(selection: Selection, limit: Tokens, source: str) -> Selection:
     """Intersect `selection` with `limit`. The reason for an empty result names its `source`."""
     if isinstance(selection, str):

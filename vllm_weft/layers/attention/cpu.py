@@ -59,6 +59,8 @@ class WeftCpuAttentionMetadataBuilder(AttentionMetadataBuilder[WeftCpuAttentionM
 
 
 class WeftCpuAttention(AttentionImpl, PrologueCompatible):
+    weft_ops = (paged_attention,)
+
     def __init__(
         self,
         num_heads: int,

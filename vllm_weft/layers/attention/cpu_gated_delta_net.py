@@ -60,6 +60,8 @@ class WeftCpuGDNBackend(GDNAttentionBackend):
 
 
 class WeftCpuGatedDeltaNet(QwenGatedDeltaNetAttention):
+    weft_ops = causal_conv1d, gated_delta_rule
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         if self.activation not in ("silu", "swish"):

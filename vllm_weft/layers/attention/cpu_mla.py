@@ -40,6 +40,8 @@ class WeftCpuMLAMetadataBuilder(WeftCpuAttentionMetadataBuilder):
 
 
 class WeftCpuMLA(MLAAttentionImpl):
+    weft_ops = paged_attention, batched_linear
+
     def __init__(
         self,
         *,

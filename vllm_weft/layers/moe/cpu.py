@@ -31,6 +31,7 @@ class WeftCpuMoERunner(OpaqueMoERunner):
         if router.custom_routing_function is None:
             # vLLM's CPU router computes softmax in the model's dtype, and drops a softmax's bias.
             patch_compute_routing(router, compute_routing)
+            self.weft_ops = (route,)
 
 
 def compute_routing(
@@ -53,6 +54,9 @@ class CpuExpertsMixin:
     def process_weights_after_loading(self, layer: Any) -> None:
         if feature := get_unsupported_cpu_feature(layer, self.moe):
             raise_unsupported(feature)
+        w13 = self.get_weight(layer, "w13")
+        is_plain = w13.scale is None and w13.bias is None and layer.activation.value != SWIGLU_OAI
+        self.weft_ops = (experts if is_plain else quantized_experts,)
 
     def apply(
         self,
@@ -67,11 +71,10 @@ class CpuExpertsMixin:
             x, topk_weights = (x * topk_weights).to(x.dtype), torch.ones_like(topk_weights)
         w13, w2 = self.get_weight(layer, "w13"), self.get_weight(layer, "w2")
         inputs, activation = (x, topk_weights, topk_ids), layer.activation.value
-        # This activation's gate and up rows alternate.
-        is_interleaved = activation == SWIGLU_OAI
-        if w13.scale is None and w13.bias is None and not is_interleaved:
+        if self.weft_ops[0] is experts:
             return experts.overload(*inputs, w13.values, w2.values, activation, layer.expert_map)[0]
         weights = w13.values, w13.scale, w13.bias, *w2
+        is_interleaved = activation == SWIGLU_OAI  # Its gate and up rows alternate.
         return quantized_experts.overload(
             *inputs, *weights, activation, layer.expert_map, int(is_interleaved)
         )

@@ -67,7 +67,7 @@ def get_routing_config(router: Any, num_experts: int) -> RoutingConfig | None:
 def get_cpu_routing_config(router: Any, num_experts: int) -> RoutingConfig:
     """The routing that vLLM's GPU routers compute for the options of a `CPURouter`."""
     has_bias, num_groups = router.e_score_correction_bias is not None, router.num_expert_group
-    is_grouped = router.use_grouped_topk
+    is_grouped = router.use_grouped_topk and num_groups is not None
     if is_grouped and num_groups > 1 and not _has_valid_groups(num_experts, num_groups):
         if not has_bias:  # This fallback always uses softmax.
             return RoutingConfig(router.top_k, "softmax", router.renormalize)

@@ -1,24 +1,26 @@
 """Creates and loads the quantized weights of an MoE layer, for `weft.quantized_experts`."""
 
+import math
 from typing import Any
 
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
-from vllm.model_executor.layers.fused_moe.oracle.fp8 import refine_fp8_moe_block_shape
 from vllm.model_executor.utils import replace_parameter, set_weight_attrs
 from vllm.utils.math_utils import round_up
 
 from vllm_weft.layers.moe.cpu import CpuExpertsMixin
-from vllm_weft.layers.quantization.scheme import UNLOADED_SCALE, Scheme, check_scale_loaded
+from vllm_weft.layers.quantization.loading import (
+    UNLOADED_SCALE,
+    check_scale_loaded,
+    create_scale_loader,
+)
+from vllm_weft.layers.quantization.scheme import Scheme
 from vllm_weft.ops.weight_format import DECODE_WIDTH, MXFP4, PackedWeight, WeightFormat
 from vllm_weft.selection.cpu_support import raise_unsupported
 
 
 class WeftCpuQuantizedMoEMethod(CpuExpertsMixin, FusedMoEMethodBase):
-    # vLLM's loader repeats each block scale this many times, along the rows and the columns.
-    weight_scale_refine: tuple[int, int] | None = None
-
     def __init__(self, scheme: Scheme, moe: Any) -> None:
         super().__init__(moe)
         self.checkpoint_scheme, self.weight_format = scheme, scheme.weight_format
@@ -31,21 +33,11 @@ class WeftCpuQuantizedMoEMethod(CpuExpertsMixin, FusedMoEMethodBase):
             self._refine_blocks()
 
     def _refine_blocks(self) -> None:
-        """Use smaller blocks where the ranks' shards split the checkpoint's."""
-        moe, (dtype, block_n, block_k) = self.moe, self.weight_format
-        size = moe.intermediate_size_per_partition
-        if size % block_n == 0 and (moe.tp_size == 1 or size % block_k == 0):
-            return
-        refined = refine_fp8_moe_block_shape(moe, [block_n, block_k])
-        sizes = moe.hidden_dim, moe.intermediate_size
-        if refined is None or any(each % block_n or each % block_k for each in sizes):
-            raise_unsupported(
-                f"expert shards of {size} x {moe.hidden_dim} that split the FP8 blocks of "
-                f"{block_n} x {block_k}",
-                "Add --enable-expert-parallel, or use a checkpoint with per-channel scales.",
-            )
-        self.weight_format = WeightFormat(dtype, *refined)
-        self.weight_scale_refine = block_n // refined[0], block_k // refined[1]
+        """Use blocks small enough that the up projection, and a rank's shard, starts at one."""
+        dtype, block_n, block_k = self.weight_format
+        size = self.moe.intermediate_size_per_partition
+        block_k = math.gcd(block_k, size) if self.moe.tp_size > 1 else block_k
+        self.weight_format = WeightFormat(dtype, math.gcd(block_n, size), block_k)
 
     def maybe_roundup_sizes(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
         """The ranks' shards of MXFP4 weights are whole blocks, padded with zeros."""
@@ -87,7 +79,17 @@ class WeftCpuQuantizedMoEMethod(CpuExpertsMixin, FusedMoEMethodBase):
                 if weight_format == MXFP4
                 else torch.full(scale_shape, UNLOADED_SCALE, dtype=torch.float32)
             )
-            add_parameter(f"{name}_{scheme.scale_name}", scale, quant_method=strategy)
+            # The shape of one of the checkpoint's projections.
+            full_shape = self.moe.intermediate_size, hidden_size
+            loader = create_scale_loader(
+                extra_weight_attrs["weight_loader"],
+                scheme.weight_format,
+                weight_format,
+                full_shape if name == "w13" else full_shape[::-1],
+            )
+            add_parameter(
+                f"{name}_{scheme.scale_name}", scale, quant_method=strategy, weight_loader=loader
+            )
             if self.moe.has_bias:
                 add_parameter(
                     f"{name}_bias", torch.zeros(num_experts, num_rows, dtype=params_dtype)

@@ -3,13 +3,9 @@
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
 
 from vllm_weft.ops.weight_format import DECODE_WIDTH, FP8_CHANNEL, WeightFormat
 from vllm_weft.selection.cpu_support import raise_unsupported
-
-# What vLLM fills an FP8 scale with before it loads.
-UNLOADED_SCALE = torch.finfo(torch.float32).min
 
 
 class Scheme(NamedTuple):
@@ -27,12 +23,3 @@ def get_block_format(block_shape: list[int]) -> WeightFormat:
     if block_n.bit_count() != 1 or block_k % DECODE_WIDTH:
         raise_unsupported(f"FP8 weights in blocks of {block_n} x {block_k}")
     return WeightFormat(torch.float8_e4m3fn, block_n, block_k)
-
-
-def check_scale_loaded(scale: Tensor, layer_name: str) -> None:
-    """vLLM does not report the parameters that a quantized checkpoint lacks."""
-    if scale.is_floating_point() and (scale == UNLOADED_SCALE).any():
-        raise ValueError(
-            f"The checkpoint's quantization_config covers {layer_name}, but it lacks a weight "
-            "scale for that layer. List unquantized layers in ignored_layers or ignore."
-        )

@@ -3,12 +3,10 @@
 import contextlib
 import logging
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from vllm import envs
-from vllm.compilation.counter import compilation_counter
 from vllm.config import CompilationMode
 from vllm.utils import torch_utils
 from vllm.utils.cpu_resource_utils import get_allowed_cpu_list
@@ -16,15 +14,20 @@ from vllm.utils.mem_utils import format_gib
 from vllm.v1.worker import cpu_worker
 
 from vllm_weft.compat.vllm_cpu import should_warm_up_model
+from vllm_weft.layers.quantization.loading import check_quantized_tensors
 from vllm_weft.log import logger
 from vllm_weft.ops import backend_registry
 from vllm_weft.ops.backends.cpu import get_kernel
 from vllm_weft.ops.linear import linear
+from vllm_weft.plugin import load_report
 from vllm_weft.plugin.cpu import rank_agreement, resources
-from vllm_weft.plugin.cpu.graph_wrapper import CpuGraphWrapper
+from vllm_weft.plugin.cpu.affinity import restore_affinity
+from vllm_weft.plugin.cpu.graph_wrapper import ModelGraphs
 from vllm_weft.plugin.cpu.kv_cache import compute_max_request_bytes
+from vllm_weft.plugin.cpu.model_ops import list_model_ops
 from vllm_weft.plugin.cpu.platform import WeftCpuPlatform
 from vllm_weft.plugin.cpu.sampler_inputs import normalize_sampling_params
+from vllm_weft.plugin.cpu.startup_errors import explain_startup_errors
 from vllm_weft.selection import cpu_support
 from vllm_weft.selection.plan import select_kernels
 from vllm_weft.selection.ranges import to_range
@@ -74,6 +77,7 @@ class WeftCpuWorker(cpu_worker.CPUWorker):
             rank_agreement.check_ranks_agree(self.vllm_config)
 
     def _configure_threads(self) -> None:
+        restore_affinity()
         cpus = get_allowed_cpu_list()
         cores = resources.get_rank_cores(cpus, self._local_rank_index, self._num_local_ranks)
         # Memory lands on the node that first touches it, so a rank must stay on its own.
@@ -96,26 +100,33 @@ class WeftCpuWorker(cpu_worker.CPUWorker):
             from vllm_weft.layers.attention import cpu_gated_delta_net
 
             cpu_gated_delta_net.register_layers()
-        super().load_model(*args, **kwargs)
+        with explain_startup_errors(self.model_config), self._check_checkpoint():
+            super().load_model(*args, **kwargs)
         for layer in self.get_model().modules():
             if getattr(layer, "cpu_linear", None) is not None:
                 layer.cpu_linear = linear.overload
+        load_report.model_ops = list_model_ops(self.get_model(), self.vllm_config)
         resources.keep_freed_memory()
         resources.use_huge_pages(self.get_model().parameters())
         # LoRA's matrix products are PyTorch's, and so need OpenMP's threads.
         if linear.backend("cpu") == "cpu" and self.lora_config is None:
             self._use_thread_pool = get_kernel("use_thread_pool")
 
+    def _check_checkpoint(self) -> contextlib.AbstractContextManager[None]:
+        is_quantized = self.model_config.quantization is not None
+        return check_quantized_tensors() if is_quantized else contextlib.nullcontext()
+
     def compile_or_warm_up_model(self) -> Any:
-        times = super().compile_or_warm_up_model()
-        self.graph_wrapper = CpuGraphWrapper(self.get_model())
-        if compilation_counter.num_models_seen:
-            self._graph_range = to_range(select_kernels(self.vllm_config).cpu_graph)
+        with explain_startup_errors(self.model_config):
+            times = super().compile_or_warm_up_model()
+        self.model_graphs = ModelGraphs(self.model_runner)
+        self._graph_range = to_range(select_kernels(self.vllm_config).cpu_graph)
         return times
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:
-        super().reload_weights(*args, **kwargs)
-        self.graph_wrapper = CpuGraphWrapper(self.get_model())
+        with self._check_checkpoint():
+            super().reload_weights(*args, **kwargs)
+        self.model_graphs = ModelGraphs(self.model_runner)
 
     def initialize_from_config(self, kv_cache_config: Any) -> None:
         cpu_support.check_kv_cache(self.vllm_config, kv_cache_config)
@@ -134,25 +145,27 @@ class WeftCpuWorker(cpu_worker.CPUWorker):
         if self._use_thread_pool is not None:
             is_small = scheduler_output.total_num_scheduled_tokens <= _SMALL_STEP_TOKENS
             self._use_thread_pool(is_small and not scheduler_output.scheduled_encoder_inputs)
-        is_eager = self.compilation_config.mode == CompilationMode.NONE
-        with _disable_dynamo() if is_eager else self._use_graph_for_decode(scheduler_output):
+        with contextlib.ExitStack() as stack:
+            if self.compilation_config.mode == CompilationMode.NONE:
+                stack.enter_context(_disable_dynamo())
+            elif self._can_replay(scheduler_output):
+                stack.enter_context(self.model_graphs.install_wrappers())
             return super().execute_model(scheduler_output, *args, **kwargs)
 
-    @contextlib.contextmanager
-    def _use_graph_for_decode(self, scheduler_output: Any) -> Iterator[None]:
-        """The runner has no hook for a wrapper, and its other users need the model itself."""
-        runner, num_tokens = self.model_runner, scheduler_output.total_num_scheduled_tokens
-        model = runner.model
+    def _can_replay(self, scheduler_output: Any) -> bool:
+        """Whether the step only decodes. A prompt's last chunk may have one token too."""
         if (
-            num_tokens in self._graph_range
-            and num_tokens == len(scheduler_output.num_scheduled_tokens)
-            and not scheduler_output.scheduled_encoder_inputs
+            scheduler_output.total_num_scheduled_tokens not in self._graph_range
+            or scheduler_output.scheduled_new_reqs
         ):
-            runner.model = self.graph_wrapper
-        try:
-            yield
-        finally:
-            runner.model = model
+            return False
+        requests, states = scheduler_output.scheduled_cached_reqs, self.model_runner.req_states
+        return all(
+            num_computed >= states.prefill_len_np[states.req_id_to_index[req_id]]
+            for req_id, num_computed in zip(
+                requests.req_ids, requests.num_computed_tokens, strict=True
+            )
+        )
 
     def sample_tokens(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -165,7 +178,8 @@ class WeftCpuWorker(cpu_worker.CPUWorker):
 
     def determine_available_memory(self) -> int:
         if should_warm_up_model(self):
-            self.model_runner.warming_up_model()
+            with explain_startup_errors(self.model_config):
+                self.model_runner.warming_up_model()
         available = resources.get_available_memory() // self._num_local_ranks
         # A collective, so a rank calls it even if its own environment sets a size.
         request_bytes = compute_max_request_bytes(

@@ -1,0 +1,12 @@
+"""Gives vLLM's models the options that transformers' configs hold under other names."""
+
+from typing import Any
+
+
+def complete_hf_config(text_config: Any) -> None:
+    rope = getattr(text_config, "rope_parameters", None) or {}
+    if beta := rope.get("llama_4_scaling_beta"):
+        text_config.llama_4_scaling = {
+            "beta": beta,
+            "original_max_position_embeddings": rope["original_max_position_embeddings"],
+        }

@@ -1,0 +1,38 @@
+"""Lists the plugin's ops that a loaded model calls on a CPU, for the log and the metrics."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
+
+from vllm_weft.layers.ir_providers import PROVIDER
+from vllm_weft.ops import OPS
+from vllm_weft.ops.registry import Op
+from vllm_weft.selection.plan import select_kernels
+
+
+def _list_layer_ops(layer: nn.Module, config: Any) -> Iterator[Op]:
+    """A layer, its attention implementation and its quantization method name theirs."""
+    for owner in (layer, getattr(layer, "impl", None), getattr(layer, "quant_method", None)):
+        yield from getattr(owner, "weft_ops", ())
+    if getattr(layer, "cpu_linear", None) is not None:
+        yield OPS["linear"]
+    priority = config.kernel_config.ir_op_priority
+    if isinstance(layer, RMSNorm | GemmaRMSNorm) and PROVIDER in priority.rms_norm:
+        yield OPS["rms_norm"]
+    # Other classes compute in PyTorch, and the attention prologue replaces the op.
+    if (
+        getattr(type(layer), "forward_native", None) is RotaryEmbedding.forward_native
+        and PROVIDER in priority.rotary_embedding
+        and isinstance(select_kernels(config).attention_prologue, str)
+    ):
+        yield OPS["rotary_embedding"]
+
+
+def list_model_ops(model: nn.Module, config: Any) -> list[Op]:
+    ops = {op for layer in model.modules() for op in _list_layer_ops(layer, config)}
+    if config.model_config.runner_type == "generate":
+        ops.add(OPS["gumbel_argmax"])
+    return sorted(ops, key=lambda op: op.name)
