@@ -15,6 +15,7 @@ from vllm_weft.benchmark.shapes import SHAPES
 # The content of one JSON data file, and one of its `rows`.
 Run = dict[str, Any]
 Row = dict[str, Any]
+ARCHITECTURES_FILE = "cpu-architectures.jsonl"
 _SERVE_COLUMNS = {
     "output_throughput": "Tokens/s",
     "median_tpot_ms": "TPOT, ms",
@@ -53,7 +54,9 @@ def load_comparisons(directory: Path) -> Iterator[Comparison]:
 
 
 def format_block(directory: Path, name: str) -> str:
-    """`name` is `summary`, `model`, `start`, `serve`, a JSON file of `bench ops` or a CSV file."""
+    """`name` is `summary`, `model`, `start`, `serve`, or a data file."""
+    if name == ARCHITECTURES_FILE:
+        return _format_architectures((directory / name).read_text())
     if name.endswith(".csv"):
         return _format_table(*_read_csv(directory / name))
     if name.endswith(".json"):
@@ -115,6 +118,14 @@ def _format_summary(comparisons: Iterable[Comparison]) -> str:
     return _format_table(["Device", "Model", "Against", "Best workload", "Worst workload"], *rows)
 
 
+def _format_architectures(text: str) -> str:
+    model_types = defaultdict(list)
+    for model_type, *result in map(json.loads, text.splitlines()):
+        model_types[tuple(result)].append(model_type)
+    rows = ([*result, ", ".join(names)] for result, names in sorted(model_types.items()))
+    return _format_table(["Result", "With, or because of", "`model_type`"], *rows)
+
+
 def _format_model_cell(row: Row | None) -> str:
     if row is None or row.get("caveat") == "too noisy":
         return row["caveat"] if row else ""
@@ -160,12 +171,15 @@ def _format_servers(runs: list[Run]) -> str:
 
 
 def _format_ops(runs: list[Run]) -> str:
-    times: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
-    results = [row for run in runs for row in run["rows"]]
-    for row in results:
-        bandwidth = {"bandwidth baseline": row["floor"]} if row.get("floor") else {}
-        for variant, value in (row["median"] | bandwidth).items():
-            times[row["section"], variant][row["case"]] = value
-    cases = sorted({row["case"] for row in results}, key=lambda case: int(case.split()[0]))
-    rows = ([*key, *(_format_number(t.get(case)) for case in cases)] for key, t in times.items())
-    return _format_table(["Op", "Variant", *cases], *rows)
+    """Each cell is the speedup over the fastest other variant, and the plugin's microseconds."""
+    cells: dict[str, dict[str, str]] = defaultdict(dict)
+    for row in (row for run in runs for row in run["rows"]):
+        time = _format_number(row["median"][WEFT_VARIANT])
+        fastest = min(value for name, value in row["median"].items() if name != WEFT_VARIANT)
+        speedup = fastest / row["median"][WEFT_VARIANT]
+        cells[row["section"]][row["case"]] = f"{speedup:.2f}x ({time})"
+    rows_by_cases = defaultdict(list)
+    for section, row_cells in cells.items():
+        rows_by_cases[tuple(row_cells)].append([section, *row_cells.values()])
+    tables = (_format_table(["Op", *cases], *rows) for cases, rows in rows_by_cases.items())
+    return "\n\n".join(tables)
