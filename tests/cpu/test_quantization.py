@@ -109,8 +109,8 @@ def test_compiled_decode_replays_cpu_graphs(tmp_path, name):
     run = run_engine(checkpoint.model, generate_and_count_replays, env=IN_PROCESS)
 
     assert_matches_transformers(checkpoint.dequantized, PROMPTS, run.result[0])
-    # Of the steps with one token, three warm up, record and verify the graph.
-    assert run.result[1] == 8 + 7 + 7 - 3
+    # Of the decode steps, three warm up, record and verify the graph.
+    assert run.result[1] == 3 * 7 - 3
 
 
 @pytest.mark.matrix

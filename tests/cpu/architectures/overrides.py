@@ -104,7 +104,7 @@ TEXT_ONLY = {
     *("gemma4", "granite4_vision", "internvl", "llama4", "llava_next_video"),
     *("qwen3_5", "qwen3_5_moe"),
 }
-# transformers' defaults give no tiny checkpoint, config or processor that vLLM reads for these.
+# For these, the rules and overrides give no tiny checkpoint, config or processor that vLLM reads.
 NOT_BUILT = {
     *("aria", "blip-2", "cosmos3_edge", "diffusion_gemma", "dots3_note_text", "emu3"),
     *("dory", "ernie4_5_vl_moe", "hunyuan_vl", "hy_v4_vl", "inkling2", "inkling2_loop"),
