@@ -18,7 +18,7 @@ def test_each_kind_of_step_writes_a_file_that_the_docs_show(tmp_path):
     shutil.copy(ROOT / "README.md", tmp_path)
     results = shutil.copytree(gpu.RESULTS, tmp_path / "benchmarks" / "results")
     for step in gpu.list_steps(0):
-        (results / f"{step.name}.json").unlink()
+        (results / f"{step.name}.json").unlink(missing_ok=True)
 
     command = [sys.executable, "-m", "benchmarks.gpu", "--smoke", f"--output={results}"]
     subprocess.run(command, cwd=ROOT, check=True)

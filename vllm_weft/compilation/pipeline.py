@@ -27,9 +27,10 @@ class Pipeline:
         self.selections = {name: self._select(pass_) for name, pass_ in self.passes.items()}
 
     def _select(self, pass_: Pass) -> Selection:
-        return apply_settings(
-            pass_.name, lambda: disable_range(pass_.tokens(), get_uncompiled_reason(self.config))
-        )
+        reason = get_uncompiled_reason(self.config)
+        if reason:  # A cause that a setting would remove must not hide this one.
+            pass_ = type(pass_)(self.config, True)
+        return apply_settings(pass_.name, lambda: disable_range(pass_.tokens(), reason))
 
     def configure(self) -> None:
         """Let each enabled pass adjust the config, and end compile ranges at its thresholds."""
