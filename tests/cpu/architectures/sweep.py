@@ -34,7 +34,7 @@ from tests.support import models
 
 TIMEOUT_S = 180
 TOLERANCE = 1e-3
-REFUSAL = re.compile(r"CPU platform does not support (.*?)\.( |$)")
+UNSUPPORTED_ERROR = re.compile(r"CPU platform does not support (.*?)\.( |$)")
 TEXT_CLASSES = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 VISION_CLASSES = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 # The first prompt is longer than the sliding windows, and than a text model's step.
@@ -103,7 +103,7 @@ def check_default_config(model_type, class_name, directory):
     try:
         EngineArgs(directory, skip_tokenizer_init=True, **ENGINE).create_engine_config()
     except Exception as error:  # transformers' defaults may lack a field that vLLM reads.
-        if REFUSAL.search(str(error)):
+        if UNSUPPORTED_ERROR.search(str(error)):
             raise
 
 
@@ -152,7 +152,7 @@ def run_in_fork(model_type, class_name, log_directory):
                 frame = traceback.extract_tb(error.__traceback__)[-1]
                 location = f"{'/'.join(Path(frame.filename).parts[-3:])}:{frame.lineno}"
                 result = "crash", f"{location}: {type(error).__name__}: {error}"[:330]
-                if match := REFUSAL.search(str(error)):
+                if match := UNSUPPORTED_ERROR.search(str(error)):
                     result = "refused", re.sub(r" with model_type=.*| \(\w+For\w+\)", "", match[1])
             result_path.write_text(json.dumps(result))
             os._exit(0)

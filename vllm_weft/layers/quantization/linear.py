@@ -31,7 +31,6 @@ class WeftCpuFp8LinearMethod(LinearMethodBase):
     def __init__(self, scheme: Scheme, prefix: str) -> None:
         self.prefix, self.checkpoint_scheme = prefix, scheme
         self.scale_name = scheme.scale_name
-        _, self.block_n, self.block_k = scheme.weight_format
 
     def create_weights(
         self,

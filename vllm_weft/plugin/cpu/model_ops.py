@@ -14,7 +14,7 @@ from vllm_weft.selection.plan import select_kernels
 
 
 def _list_layer_ops(layer: nn.Module, config: Any) -> Iterator[Op]:
-    """A layer, its attention implementation and its quantization method name theirs."""
+    """A layer, its attention implementation and its quantization method have `weft_ops`."""
     for owner in (layer, getattr(layer, "impl", None), getattr(layer, "quant_method", None)):
         yield from getattr(owner, "weft_ops", ())
     if getattr(layer, "cpu_linear", None) is not None:
