@@ -53,7 +53,7 @@ def has_accelerator() -> bool:
 def get_native_instruction_set() -> str:
     cpuinfo = Path("/proc/cpuinfo")
     features = set(cpuinfo.read_text().replace("_", "").split() if cpuinfo.exists() else ())
-    return [name for name, each in INSTRUCTION_SETS.items() if features >= set(each.features)][-1]
+    return [name for name, flags in INSTRUCTION_SETS.items() if features >= set(flags.features)][-1]
 
 
 def select_instruction_sets(choice: str) -> list[str]:

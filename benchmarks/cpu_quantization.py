@@ -41,8 +41,12 @@ class MemoryWorkerExtension(BenchmarkWorkerExtension):
 
 def measure_median_ms(engines: dict[str, Engine], workload: Workload) -> dict[str, float]:
     times = run_interleaved(engines, workload, NUM_ROUNDS, "cpu")
-    print(workload, {name: list(map(round, each)) for name, each in times.items()}, file=sys.stderr)
-    return {name: statistics.median(each) for name, each in times.items()}
+    print(
+        workload,
+        {name: list(map(round, samples)) for name, samples in times.items()},
+        file=sys.stderr,
+    )
+    return {name: statistics.median(samples) for name, samples in times.items()}
 
 
 def measure_engines(engines: dict[str, Engine], tokens: list[int]) -> dict[str, dict[str, float]]:

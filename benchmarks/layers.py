@@ -15,8 +15,8 @@ from rich.console import Console
 from benchmarks import workloads
 from vllm_weft.benchmark.machine import Machine
 from vllm_weft.benchmark.results import WEFT_VARIANT, BenchmarkResult
-from vllm_weft.benchmark.timing import measure_interleaved_us
 from vllm_weft.cli.timing_table import render_results
+from vllm_weft.selection.calibration.timing import measure_interleaved_us
 
 # For each part: the title of a shape, the token counts, and the shapes.
 SHAPES = {

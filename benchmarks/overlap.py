@@ -33,17 +33,17 @@ from vllm_weft.benchmark.machine import Machine
 from vllm_weft.benchmark.process import LOOPBACK_ENV, EngineError, EngineProcess
 from vllm_weft.benchmark.results import WEFT_VARIANT, BenchmarkResult
 from vllm_weft.benchmark.shapes import resolve_model
-from vllm_weft.benchmark.tuning import Measurement
 from vllm_weft.benchmark.workloads import (
     Workload,
     configure_for_workloads,
     wait_until_ready,
 )
 from vllm_weft.cli.common import create_table
+from vllm_weft.selection.calibration.measurement import Measurement
 
 BASELINE_VARIANT = "off"
 PREFILL = Workload(1, 1024, 1)
-FIRST_MASTER_PORT = 29600
+MASTER_PORTS = itertools.count(29600, 100)
 # An engine busy-waits for a second after its work, which would slow the next engine.
 IDLE_INTERVAL_S, IDLE_BYTES = 1.1, 4096
 
@@ -55,7 +55,8 @@ class Section:
     flags: Sequence[str]
     # At the default rates, the baseline spends these fractions of a step on the link.
     link_fractions: Sequence[float]
-    # Timed at the middle rate only.
+    fixed_rates: Sequence[int] = ()
+    # Timed at the last rate only.
     short_workloads: Sequence[Workload] = ()
     num_layers: int | None = None
 
@@ -65,8 +66,8 @@ SECTIONS = {
         "collective_overlap",
         2,
         ["-tp=2"],
-        link_fractions=[0.4, 0.55],
-        # The pass starts at 512 tokens by default.
+        link_fractions=[0.4],
+        fixed_rates=[1000],
         short_workloads=[Workload(1, 512, 1), Workload(1, 256, 1), Workload(1, 1, 8)],
     ),
     # The rewrite changes the tensor-parallel group's traffic, so each rank is a host.
@@ -95,8 +96,11 @@ def wait_until_idle(cluster: Cluster) -> float:
 
 @contextlib.contextmanager
 def start_engine(cluster: Cluster, spec: EngineSpec) -> Iterator[Engine]:
-    """Start the engine on the first host, and `vllm serve --headless` on the others."""
+    """Start and warm up the engine on the first host, with `--headless` servers on the others."""
     first_host, *other_hosts = cluster.hosts
+    port = next(MASTER_PORTS)
+    ports = [f"--master-port={port}", f"--data-parallel-rpc-port={port + 50}"]
+    spec = replace(spec, flags=spec.flags + ports)
     with contextlib.ExitStack() as stack:
         directory = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         for node_rank, host in enumerate(other_hosts, 1):
@@ -108,13 +112,12 @@ def start_engine(cluster: Cluster, spec: EngineSpec) -> Iterator[Engine]:
         flags = spec.flags + cluster.get_node_flags(0)
         with first_host.enter_network():
             engine = Engine(replace(spec, flags=flags, env=spec.env | first_host.env))
-        yield stack.enter_context(engine)
+        wait_until_ready(stack.enter_context(engine))
+        engine.call("measure_latency_ms", PREFILL, -1)
+        yield engine
 
 
-@contextlib.contextmanager
-def start_variants(
-    cluster: Cluster, section: Section, options: argparse.Namespace
-) -> Iterator[dict[str, Engine]]:
+def create_specs(section: Section, options: argparse.Namespace) -> dict[str, EngineSpec]:
     """Engines without the section's pass and with default settings."""
     # A host that fails to start stops the others after this timeout.
     flags = [*section.flags, "--kv-cache-memory-bytes=256M", "--distributed-timeout-seconds=900"]
@@ -127,23 +130,13 @@ def start_variants(
     # One pass at a time: overlap would hide the bytes that sequence parallelism saves.
     others = "" if section.pass_name == "collective_overlap" else "-collective_overlap,"
     passes = {BASELINE_VARIANT: f"{others}-{section.pass_name}", WEFT_VARIANT: others}
-    with contextlib.ExitStack() as stack:
-        engines = {}
-        for index, (variant, choices) in enumerate(passes.items()):
-            port = FIRST_MASTER_PORT + 100 * index
-            ports = [f"--master-port={port}", f"--data-parallel-rpc-port={port + 50}"]
-            env = {settings.PASSES.name: choices}
-            engine = start_engine(cluster, replace(spec, flags=spec.flags + ports, env=env))
-            engines[variant] = stack.enter_context(engine)
-        for engine in engines.values():
-            wait_until_ready(engine)
-        yield engines
-
-
-def get_rewritten_ranges(engine: Engine, pass_name: str) -> list[list[int]]:
-    """The token ranges in which the pass rewrote the first rank's graph."""
-    records = (record for record in engine.report if record["pass"] == pass_name)
-    return [record["range"] for record in records if record["rewrites"] and not record["rank"]]
+    # The link's rate is not in the key of the calibration cache.
+    return {
+        variant: replace(
+            spec, env={settings.PASSES.name: text, settings.PLAN.name: settings.REMEASURE}
+        )
+        for variant, text in passes.items()
+    }
 
 
 def measure_latency(
@@ -157,7 +150,7 @@ def measure_latency(
     return latency_ms, read_mean_bytes_sent(cluster) - bytes_before
 
 
-def calibrate_rates(cluster: Cluster, baseline: Engine, fractions: Sequence[float]) -> list[int]:
+def derive_rates(cluster: Cluster, baseline: Engine, fractions: Sequence[float]) -> list[int]:
     """The rates in Mbit/s at which the link takes `fractions` of the baseline's step."""
     samples = [measure_latency(cluster, baseline, PREFILL, None, seed) for seed in (-2, -3)]
     latency_ms, num_bytes = min(samples)
@@ -169,63 +162,71 @@ def measure_workload(
     cluster: Cluster,
     engines: Mapping[str, Engine],
     workload: Workload,
-    rates: Sequence[int | None],
+    rate: int | None,
     num_rounds: int,
-) -> list[dict[str, Any]]:
-    """One result for each rate. Each round runs every engine at every rate, on one prompt."""
-    results: list[dict[str, Any]] = [
-        {
-            "workload": str(workload),
-            "mbit_per_s": rate,
-            "ms": {variant: [] for variant in engines},
-            "bytes_sent_per_host": {variant: [] for variant in engines},
-        }
-        for rate in rates
-    ]
-    for round_index, result in itertools.product(range(num_rounds), results):
-        rate = result["mbit_per_s"]
+) -> dict[str, Any]:
+    """Each round runs both engines on one prompt."""
+    result: dict[str, Any] = {
+        "workload": str(workload),
+        "mbit_per_s": rate,
+        "ms": {variant: [] for variant in engines},
+        "bytes_sent_per_host": {variant: [] for variant in engines},
+    }
+    for round_index in range(num_rounds):
         for variant in sorted(engines, reverse=bool(round_index % 2)):
             ms, num_bytes = measure_latency(cluster, engines[variant], workload, rate, round_index)
             result["ms"][variant].append(round(ms, 1))
             result["bytes_sent_per_host"][variant].append(round(num_bytes))
             case = f"{workload}, {f'{rate} Mbit/s' if rate else 'unlimited'}, {variant}"
             print(f"Round {round_index + 1}, {case}: {ms:.0f} ms", file=sys.stderr)
-    return results
+    return result
+
+
+def describe_plan(engine: Engine, pass_name: str) -> dict[str, Any]:
+    """The token ranges in which the pass rewrote the first rank's graph, and what was measured."""
+    records = [
+        record for record in engine.report if (record["pass"], record["rank"]) == (pass_name, 0)
+    ]
+    return {
+        "token_ranges": [record["range"] for record in records if record["rewrites"]],
+        "calibration": records[-1].get("speedups"),
+    }
 
 
 def run_section(name: str, machine: Machine, options: argparse.Namespace) -> dict[str, Any]:
     section = SECTIONS[name]
-    print(f"Starting two engines on {section.num_hosts} hosts", file=sys.stderr)
+    specs = create_specs(section, options)
+    record: dict[str, Any] = {
+        "model": options.model,
+        "machine": asdict(machine),
+        "pass": section.pass_name,
+        "flags": section.flags,
+        "num_hosts": section.num_hosts,
+        "num_layers": options.layers or section.num_layers,
+        "results": [],
+    }
+    print(f"Starting the baseline on {section.num_hosts} hosts", file=sys.stderr)
     with (
         create_cluster(section.num_hosts) as cluster,
-        start_variants(cluster, section, options) as engines,
+        start_engine(cluster, specs[BASELINE_VARIANT]) as baseline,
     ):
-        ranges = {name: get_rewritten_ranges(engines[name], section.pass_name) for name in engines}
-        if ranges[BASELINE_VARIANT] or not ranges[WEFT_VARIANT]:
-            raise EngineError(f"{section.pass_name} must rewrite one engine only, got {ranges=}")
-        print("Warming up", file=sys.stderr)
-        for engine in engines.values():
-            engine.call("measure_latency_ms", PREFILL, -1)
-        print("Calibrating", file=sys.stderr)
-        baseline = engines[BASELINE_VARIANT]
-        rates = options.rates or [None, *calibrate_rates(cluster, baseline, section.link_fractions)]
-        record: dict[str, Any] = {
-            "model": options.model,
-            "machine": asdict(machine),
-            "pass": section.pass_name,
-            "token_ranges": ranges[WEFT_VARIANT],
-            "flags": section.flags,
-            "num_hosts": section.num_hosts,
-            "num_layers": options.layers or section.num_layers,
-            "results": [],
-        }
-        for workload in (PREFILL, *(() if options.prefill_only else section.short_workloads)):
-            case_rates = rates if workload == PREFILL else [rates[len(rates) // 2]]
-            record["results"] += measure_workload(
-                cluster, engines, workload, case_rates, options.rounds
-            )
-            if options.output:
-                save_section(record, f"{options.output}-{name}")
+        rates = options.rates or [
+            None,
+            *section.fixed_rates,
+            *derive_rates(cluster, baseline, section.link_fractions),
+        ]
+        for rate in rates:
+            # A new engine for each rate, since it calibrates on the link that it finds.
+            print(f"Starting the plugin's engine at {rate or 'unlimited'} Mbit/s", file=sys.stderr)
+            cluster.set_link_rate(rate)
+            with start_engine(cluster, specs[WEFT_VARIANT]) as engine:
+                engines = {BASELINE_VARIANT: baseline, WEFT_VARIANT: engine}
+                has_short = rate == rates[-1] and not options.prefill_only
+                for workload in (PREFILL, *(section.short_workloads if has_short else ())):
+                    result = measure_workload(cluster, engines, workload, rate, options.rounds)
+                    record["results"].append(result | describe_plan(engine, section.pass_name))
+                    if options.output:
+                        save_section(record, f"{options.output}-{name}")
     return record
 
 
@@ -239,6 +240,7 @@ def format_row(result: Mapping[str, Any]) -> dict[str, str]:
         "Workload": result["workload"],
         "Link, Mbit/s": str(rate or "unlimited"),
         "Link time": f"{link_fraction:.0%}" if rate else "",
+        "On from": f"{result['token_ranges'][0][0]} tokens" if result["token_ranges"] else "never",
         "Off, ms": off_ms,
         "On, ms": on_ms,
         "Speedup": f"{median:.2f}",
@@ -250,8 +252,7 @@ def format_row(result: Mapping[str, Any]) -> dict[str, str]:
 
 def print_section(record: Mapping[str, Any]) -> None:
     rows = list(map(format_row, record["results"]))
-    ranges = ", ".join(f"{first} to {last}" for first, last in record["token_ranges"])
-    title = f"{record['pass']} at {' '.join(record['flags'])}; it runs for {ranges} tokens"
+    title = f"{record['pass']} at {' '.join(record['flags'])}"
     table = create_table(title, *rows[0], numeric_columns=list(rows[0])[1:])
     for row in rows:
         table.add_row(*map(Text, row.values()))

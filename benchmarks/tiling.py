@@ -24,8 +24,8 @@ from benchmarks.workloads import (
     build_projection_calls,
     build_sample_calls,
 )
-from vllm_weft.benchmark.timing import measure_median_us
 from vllm_weft.ops.backends.triton import tiling
+from vllm_weft.selection.calibration.timing import measure_median_us
 
 
 @dataclass

@@ -63,7 +63,10 @@ def _save_chart(comparisons: Sequence[Comparison], path: Path, digest: str) -> N
         ticks = 0.6, 0.8, 1, 1.25, 1.5, 2, 3, 5
         axes.set_xticks(ticks, [f"{tick}x" for tick in ticks])
         axes.minorticks_off()
-        labels = [f"{each.device}: {each.model} vs {each.baseline}" for each in comparisons]
+        labels = [
+            f"{comparison.device}: {comparison.model} vs {comparison.baseline}"
+            for comparison in comparisons
+        ]
         axes.set_yticks(range(len(labels)), labels)
         axes.axvline(1, color="black", linewidth=0.8)
         axes.set_xlabel("end-to-end speedup of each measured workload")

@@ -12,10 +12,10 @@ from vllm.platforms import current_platform
 from vllm.utils.flashinfer import has_flashinfer
 from vllm.v1.attention.backends.fa_utils import get_flash_attn_version
 
-from vllm_weft.benchmark.timing import get_num_input_copies
 from vllm_weft.layers.moe.support import W13_LAYOUTS
 from vllm_weft.ops import OPS
 from vllm_weft.ops.samples import Inputs
+from vllm_weft.selection.calibration.timing import get_num_input_copies
 
 Calls = list[Callable[[], object]]
 
@@ -124,11 +124,11 @@ def build_experts_calls(
         for _ in range((16 if num_tokens < 64 else 2) if rotate else 1)
     ]
     if num_tokens == 1:  # No expert twice in a row, or it would be in the cache.
-        for step, each in enumerate(logits):
-            each[:, step * top_k % num_experts :][:, :top_k] += 9
+        for step, layer_logits in enumerate(logits):
+            layer_logits[:, step * top_k % num_experts :][:, :top_k] += 9
     if stock:
         run_layer(logits[0], tune=True)
-    return [functools.partial(run_layer, each) for each in logits]
+    return [functools.partial(run_layer, layer_logits) for layer_logits in logits]
 
 
 def build_attention_calls(

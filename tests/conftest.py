@@ -71,3 +71,12 @@ def pytest_runtest_makereport(item):
 @pytest.fixture(autouse=True)
 def seed_torch():
     torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    from tests.support.ranks import RankPool
+
+    pool = RankPool(4)
+    yield pool
+    pool.close()

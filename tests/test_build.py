@@ -23,7 +23,10 @@ def get_built_names(monkeypatch):
             mock.patch.object(Path, "read_text", lambda _: "flags : sse fma f16c avx2 avx512f"),
         ):
             runpy.run_path("setup.py")
-        return [each.name.rpartition("._")[2] for each in setup.call_args.kwargs["ext_modules"]]
+        return [
+            extension.name.rpartition("._")[2]
+            for extension in setup.call_args.kwargs["ext_modules"]
+        ]
 
     return run_setup
 

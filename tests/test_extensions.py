@@ -55,7 +55,7 @@ def test_example_backend_is_selected_for_one_op(site):
         [sys.executable, "-m", "vllm_weft.cli", "doctor", "--json"], env=env
     )
 
-    findings = {each["name"]: each for each in json.loads(output)["findings"]}
+    findings = {finding["name"]: finding for finding in json.loads(output)["findings"]}
     assert findings["rms_norm"]["value"] == "example"
     assert findings["rms_norm"]["note"] == "matches its reference"
     assert findings["add_rms_norm_"]["value"] != "example"

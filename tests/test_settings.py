@@ -79,8 +79,8 @@ def test_the_docs_list_every_setting_as_the_code_has_it():
     rows = [line for line in page.splitlines() if line.startswith(f"| `{settings.PREFIX}")]
 
     assert sorted(rows) == sorted(
-        f"| `{each.name}` | {each.allowed} | {each.default_text} | {each.meaning} |"
-        for each in settings.ALL.values()
+        f"| `{setting.name}` | {setting.allowed} | {setting.default_text} | {setting.meaning} |"
+        for setting in settings.ALL.values()
     )
 
 

@@ -13,6 +13,8 @@ T = TypeVar("T")
 PREFIX = "VLLM_WEFT_"
 ALL: dict[str, "Setting[Any]"] = {}
 _BOOLEAN_VALUES = "1, true, yes or on; 0, false, no or off"
+# The modes of VLLM_WEFT_PLAN.
+AUTO, REMEASURE, UNTIMED = "auto", "remeasure", "untimed"
 # vLLM's own variable.
 CPU_KV_CACHE_SPACE = "VLLM_CPU_KVCACHE_SPACE"
 # NAME=value as Kubernetes sets it for a Service named vllm-weft or vllm-weft-*.
@@ -118,6 +120,14 @@ def _parse_writable_path(text: str) -> Path:
     return path
 
 
+def _parse_plan_source(text: str) -> str | Path:
+    if text.lower() in (AUTO, REMEASURE, UNTIMED):
+        return text.lower()
+    if not (path := Path(os.path.expanduser(text)).absolute()).is_file():
+        raise ValueError("not a mode, and there is no such file")
+    return path
+
+
 def _parse_pass_choices(text: str) -> dict[str, bool]:
     """Map pass names to on or off; the key "" holds the choice for every other pass."""
     items = filter(None, (item.strip() for item in text.lower().split(",")))
@@ -176,6 +186,24 @@ RANGES: Setting[dict[str, tuple[int, int | None]]] = Setting(
     _parse_ranges,
     "NAME=FIRST-LAST and NAME=FIRST-, separated by commas",
     "Narrows the token counts for which a pass runs. It never widens them.",
+)
+PLAN: Setting[str | Path] = Setting(
+    "VLLM_WEFT_PLAN",
+    AUTO,
+    _parse_plan_source,
+    f"{AUTO}, {REMEASURE}, {UNTIMED} or the path of a plan file",
+    "Where the kernel plan comes from: timings that are cached, timings at every start, no timing, "
+    "or a saved plan. Kernels are checked in every case.",
+    # The plan itself is in the key.
+    affects_graph=False,
+)
+CALIBRATION_TIMEOUT: Setting[int] = Setting(
+    "VLLM_WEFT_CALIBRATION_TIMEOUT",
+    60,
+    _create_int_parser(1),
+    "seconds, as an integer from 1",
+    "The time limit of calibration. What it does not reach stays off.",
+    affects_graph=False,
 )
 SP_MIN_TOKENS: Setting[int | None] = Setting(
     "VLLM_WEFT_SP_MIN_TOKENS",

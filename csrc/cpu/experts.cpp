@@ -108,7 +108,7 @@ struct Experts {
                    });
 
     float* results = result_scratch.reserve(num_tokens * top_k * hidden_size);
-    for (auto& panel : panels) panel.depth = intermediate_size;
+    for (auto& panel : panels) panel.in_features = intermediate_size;
     pack_panels<T>(panels, packed,
                    [&](int64_t row) { return intermediate + row * intermediate_size; });
     for_each_block(groups, hidden_size, hidden_size, intermediate_size,

@@ -4,7 +4,7 @@
 // So do mutated arguments that may overlap, which are found here from the op's schema.
 #include <ATen/core/dispatch/Dispatcher.h>
 
-#include "overlap.h"
+#include "aliasing.h"
 #include "support.h"
 
 namespace weft::dispatch {

@@ -12,9 +12,9 @@ constexpr int64_t kBlockRows = 48;
 
 // Appends panels, without memory yet, for `num_rows` more rows.
 template <typename T>
-void add_panels(std::vector<Panel<T>>& panels, int64_t num_rows, int64_t depth) {
+void add_panels(std::vector<Panel<T>>& panels, int64_t num_rows, int64_t in_features) {
   for (int64_t first = 0; first < num_rows; first += kPanelRows) {
-    panels.push_back({nullptr, std::min(kPanelRows, num_rows - first), depth});
+    panels.push_back({nullptr, std::min(kPanelRows, num_rows - first), in_features});
   }
 }
 
@@ -47,7 +47,7 @@ class WeightBlock {
         expert_(expert),
         first_row_(first_row),
         num_rows_(num_rows),
-        depth_(matrix.depth),
+        in_features_(matrix.in_features),
         scratch_(scratch) {}
 
   // out[m * kBlockRows + n] = (panel row m) . (weight row n) + that row's bias. `bias` is null, or
@@ -83,7 +83,7 @@ class WeightBlock {
         });
       }
     }
-    body([&](int64_t n) { return reinterpret_cast<const T*>(bytes_) + n * depth_; });
+    body([&](int64_t n) { return reinterpret_cast<const T*>(bytes_) + n * in_features_; });
   }
 
   void multiply_row_major(float* out, const Panel<T>& panel) const {
@@ -117,22 +117,24 @@ class WeightBlock {
   }
 
   WordMatrix get_word_matrix() const {
-    const int64_t steps = ceil_div(depth_, kPerWord<T>);
+    const int64_t steps = ceil_div(in_features_, kPerWord<T>);
     if (steps * sizeof(float) == matrix_.row_bytes && (kPaired<T> || sizeof(T) == sizeof(float))) {
       return {reinterpret_cast<const float*>(bytes_), num_rows_, steps, steps, 1};
     }
     // The extra vector keeps rows from sharing cache sets.
-    const int64_t stride = get_padded_words<T>(depth_) + kLanes;
+    const int64_t stride = get_padded_words<T>(in_features_) + kLanes;
     float* words = scratch_.reserve(num_rows_ * stride);
     dispatch_rows([&](auto get_row) {
-      for (int64_t n = 0; n < num_rows_; ++n) to_words(words + n * stride, get_row(n), depth_);
+      for (int64_t n = 0; n < num_rows_; ++n) {
+        to_words(words + n * stride, get_row(n), in_features_);
+      }
     });
     return {words, num_rows_, steps, stride, 1};
   }
 
   const WeightMatrix& matrix_;
   const uint8_t* bytes_;
-  int64_t expert_, first_row_, num_rows_, depth_;
+  int64_t expert_, first_row_, num_rows_, in_features_;
   Scratch& scratch_;
   WordMatrix words_{};
   bool is_cached_ = false;

@@ -59,22 +59,22 @@ WEFT_INLINE Vec pack_bf16_pairs(Vec low, [[maybe_unused]] Vec high) {
   return low;
 }
 
-// Words for a row of `depth` elements, in whole vectors.
+// Words for a row of `in_features` elements, in whole vectors.
 template <typename T>
-constexpr int64_t get_padded_words(int64_t depth) {
-  return ceil_div(depth, kLanes * kPerWord<T>) * kLanes;
+constexpr int64_t get_padded_words(int64_t in_features) {
+  return ceil_div(in_features, kLanes * kPerWord<T>) * kLanes;
 }
 
 template <typename T, bool Paired = kPaired<T>>
-inline void to_words(float* words, const T* row, int64_t depth) {
+inline void to_words(float* words, const T* row, int64_t in_features) {
   constexpr int64_t kStep = Paired ? 2 * kLanes : kLanes;
   const auto step = [&](int64_t i, int64_t count) __attribute__((always_inline)) {
     store(words, Paired ? load_words(row + i, count) : load(row + i, count));
     words += kLanes;
   };
   int64_t i = 0;
-  for (; i + kStep <= depth; i += kStep) step(i, kStep);
-  if (i < depth) step(i, depth - i);
+  for (; i + kStep <= in_features; i += kStep) step(i, kStep);
+  if (i < in_features) step(i, in_features - i);
 }
 
 // On AMD cores a non-temporal prefetch streams at full speed and leaves the caches to the
@@ -108,24 +108,24 @@ struct Prefetcher {
 template <typename T>
 struct Panel {
   float* words;
-  int64_t num_rows, depth;
+  int64_t num_rows, in_features;
 
   bool is_row_major() const { return num_rows <= kMaxRowMajorRows; }
   int64_t lanes() const { return round_up(num_rows, kLanes); }
   int64_t size() const {
-    return (is_row_major() ? num_rows : lanes()) * get_padded_words<T>(depth);
+    return (is_row_major() ? num_rows : lanes()) * get_padded_words<T>(in_features);
   }
 
   // Source is T, or any float type if T is float.
   template <typename Source = T>
   void pack(c10::function_ref<const std::type_identity_t<Source>*(int64_t)> get_row) const {
-    const int64_t stride = get_padded_words<T>(depth);
+    const int64_t stride = get_padded_words<T>(in_features);
     thread_local Scratch scratch;
     float* staged = is_row_major() ? words : scratch.reserve(kLanes * stride);
     for (int64_t first = 0; first < num_rows; first += kLanes) {
       const int64_t count = std::min(kLanes, num_rows - first);
       for (int64_t i = 0; i < count; ++i)
-        to_words<Source, kPaired<T>>(staged + i * stride, get_row(first + i), depth);
+        to_words<Source, kPaired<T>>(staged + i * stride, get_row(first + i), in_features);
       if (is_row_major()) return;
       std::fill(staged + count * stride, staged + kLanes * stride, 0.f);
       transpose(words + first, lanes(), staged, stride, kLanes, stride);
@@ -163,10 +163,11 @@ WEFT_INLINE Vec merge_four_sums(const Vec* sums) {
 // Four rows against Count rows of a panel. Each result holds the four products, a quarter of its
 // lanes each.
 template <int Count, typename T>
-WEFT_INLINE void dot_tile(Vec* results, const T* const* rows, const float* words, int64_t depth,
+WEFT_INLINE void dot_tile(Vec* results, const T* const* rows, const float* words,
+                          int64_t in_features,
                           Prefetcher& prefetcher) {
   constexpr int64_t kStep = kLanes * kPerWord<T>;
-  const int64_t stride = get_padded_words<T>(depth);
+  const int64_t stride = get_padded_words<T>(in_features);
   Vec sums[Count][4];
   WEFT_UNROLL for (int n = 0; n < 4 * Count; ++n)
     sums[n / 4][n % 4] = Vec(0);
@@ -181,8 +182,8 @@ WEFT_INLINE void dot_tile(Vec* results, const T* const* rows, const float* words
     words += kLanes;
   };
   int64_t i = 0;
-  for (; i + kStep <= depth; i += kStep) step(i, kStep);
-  if (i < depth) step(i, depth - i);
+  for (; i + kStep <= in_features; i += kStep) step(i, kStep);
+  if (i < in_features) step(i, in_features - i);
   WEFT_UNROLL for (int m = 0; m < Count; ++m)
     results[m] = merge_four_sums(sums[m]);
 }
@@ -197,22 +198,23 @@ struct QuantizedRow {
 // The same for quantized rows. Each block of columns is summed unscaled, and then scaled once.
 template <int Count, typename Format>
 WEFT_INLINE void dot_tile(Vec* results, const QuantizedRow<Format>* rows, const float* words,
-                          int64_t depth, Prefetcher& shared_prefetcher) {
+                          int64_t in_features, Prefetcher& shared_prefetcher) {
   constexpr int64_t kBytesPerColumn = 4 * Format::kBits / 8;
   const Prefetcher prefetcher = shared_prefetcher;
-  if (prefetcher.stride) shared_prefetcher.next += depth * kBytesPerColumn;
+  if (prefetcher.stride) shared_prefetcher.next += in_features * kBytesPerColumn;
   const uint8_t* bytes[] = {rows[0].bytes, rows[1].bytes, rows[2].bytes, rows[3].bytes};
   Vec totals[Count][4];
   WEFT_UNROLL for (int n = 0; n < 4 * Count; ++n)
     totals[n / 4][n % 4] = Vec(0);
-  for (int64_t i = 0, block = 0; i < depth; ++block) {
+  for (int64_t i = 0, block = 0; i < in_features; ++block) {
     Vec sums[Count][4];
     WEFT_UNROLL for (int n = 0; n < 4 * Count; ++n)
       sums[n / 4][n % 4] = Vec(0);
     const auto step = [&](int64_t first) __attribute__((always_inline)) {
       Vec inputs[Count * kDecodeVectors];
       WEFT_UNROLL for (int n = 0; n < Count * kDecodeVectors; ++n)
-        inputs[n] = load(words + n / kDecodeVectors * depth + first + n % kDecodeVectors * kLanes);
+        inputs[n] =
+            load(words + n / kDecodeVectors * in_features + first + n % kDecodeVectors * kLanes);
       WEFT_UNROLL for (int r = 0; r < 4; ++r) {
         Vec values[kDecodeVectors];
         load_quantized<Format>(values, bytes[r], first);
@@ -222,7 +224,7 @@ WEFT_INLINE void dot_tile(Vec* results, const QuantizedRow<Format>* rows, const 
         }
       }
     };
-    const int64_t end = std::min(i + rows->block_k, depth);
+    const int64_t end = std::min(i + rows->block_k, in_features);
     for (; i + 2 * kDecodeWidth <= end; i += 2 * kDecodeWidth) {
       prefetcher.request(i * kBytesPerColumn, 2 * kDecodeWidth * kBytesPerColumn / kCacheLine);
       step(i);
@@ -242,10 +244,10 @@ WEFT_INLINE void dot_tile(Vec* results, const QuantizedRow<Format>* rows, const 
 }
 
 template <typename Format>
-inline void to_words(float* words, QuantizedRow<Format> row, int64_t depth) {
-  for (int64_t i = 0; i < depth; ++row.scales) {
+inline void to_words(float* words, QuantizedRow<Format> row, int64_t in_features) {
+  for (int64_t i = 0; i < in_features; ++row.scales) {
     const Vec scale(Format::decode_scale(*row.scales) * kDecodeFactor<Format>);
-    for (const int64_t end = std::min(i + row.block_k, depth); i < end; i += kDecodeWidth) {
+    for (const int64_t end = std::min(i + row.block_k, in_features); i < end; i += kDecodeWidth) {
       Vec values[kDecodeVectors];
       load_quantized<Format>(values, row.bytes, i);
       WEFT_UNROLL for (int v = 0; v < kDecodeVectors; ++v)
@@ -268,7 +270,8 @@ void dot_rows(float* out, int64_t stride, const Panel<T>& panel, const Row* rows
       dispatch_constant<kRowsPerTile>(
           panel.num_rows - m, [&](auto count) __attribute__((always_inline)) {
             dot_tile<count>(&sums[group][m], rows + 4 * group,
-                            panel.words + m * get_padded_words<T>(panel.depth), panel.depth,
+                            panel.words + m * get_padded_words<T>(panel.in_features),
+                            panel.in_features,
                             prefetcher);
           });
     }

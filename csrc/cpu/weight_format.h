@@ -72,29 +72,29 @@ WEFT_INLINE void load_quantized(Vec* values, const uint8_t* row, int64_t first) 
     values[v] = weft::load(reinterpret_cast<const c10::Half*>(halves) + v * kLanes);
 }
 
-// A [num_rows, depth] matrix, or one for each expert.
+// A [num_rows, in_features] matrix, or one for each expert.
 struct WeightMatrix {
   at::ScalarType dtype;
   const uint8_t* bytes;
-  int64_t num_rows, depth, row_bytes;
+  int64_t num_rows, in_features, row_bytes;
   // One scale serves 2 ^ log2_block_n rows by block_k columns. Null if unquantized.
   const void* scales = nullptr;
   int64_t log2_block_n = 0, block_k = 0, scales_per_row = 0, scales_per_expert = 0;
 
   // Contiguous, unquantized rows.
   template <typename T>
-  WeightMatrix(const T* rows, int64_t num_rows, int64_t depth)
+  WeightMatrix(const T* rows, int64_t num_rows, int64_t in_features)
       : dtype(c10::CppTypeToScalarType<T>::value),
         bytes(reinterpret_cast<const uint8_t*>(rows)),
         num_rows(num_rows),
-        depth(depth),
-        row_bytes(depth * sizeof(T)) {}
+        in_features(in_features),
+        row_bytes(in_features * sizeof(T)) {}
 
   // `shape` is the unpacked one. Without scales, `weight` must be of `unquantized_dtype`.
   // `block_columns` is 0 for whole rows.
   WeightMatrix(const Tensor& weight, at::IntArrayRef shape, at::ScalarType unquantized_dtype,
                const MaybeTensor& scale = {}, int64_t block_n = 1, int64_t block_columns = 0)
-      : dtype(weight.scalar_type()), num_rows(shape.end()[-2]), depth(shape.back()) {
+      : dtype(weight.scalar_type()), num_rows(shape.end()[-2]), in_features(shape.back()) {
     at::DimVector sizes(shape);
     sizes.back() /= get_pack_factor(weight);
     require_contiguous(weight, dtype, sizes);
@@ -105,12 +105,12 @@ struct WeightMatrix {
       return;
     }
     require(dtype == at::kFloat8_e4m3fn || dtype == at::kByte);
-    block_k = block_columns ? std::min(block_columns, depth) : depth;
+    block_k = block_columns ? std::min(block_columns, in_features) : in_features;
     require(std::has_single_bit(uint64_t(block_n)));
-    require(depth % kDecodeWidth == 0 && block_columns % kDecodeWidth == 0);
+    require(in_features % kDecodeWidth == 0 && block_columns % kDecodeWidth == 0);
     log2_block_n = std::countr_zero(uint64_t(block_n));
     sizes.end()[-2] = ceil_div(num_rows, block_n);
-    sizes.back() = scales_per_row = ceil_div(depth, block_k);
+    sizes.back() = scales_per_row = ceil_div(in_features, block_k);
     require_contiguous(*scale, dtype == at::kByte ? at::kByte : at::kFloat, sizes);
     scales = scale->data_ptr(), scales_per_expert = sizes.end()[-2] * scales_per_row;
   }

@@ -4,7 +4,9 @@ from importlib.util import find_spec
 
 import pytest
 
+from vllm_weft.ops.backends.ascend import synthetic_inputs
 from vllm_weft.ops.samples import Inputs
+from vllm_weft.ops.verification import find_failure
 
 HAS_PACKAGES = all(map(find_spec, ("torch_npu", "vllm_ascend")))
 HAS_NPU = False
@@ -26,3 +28,10 @@ def samples(op, dtype, tokens=3, device="cpu"):
     given = (sample(Inputs(tokens, dtype, device)) for sample in op.samples.values())
     with_defaults = (op.fill_defaults(args) for args in given)
     return [args for args in with_defaults if not op.check(*args)]
+
+
+def find_failures(op, run, args):
+    """Those of the check that `run` must pass before its first call with `args`."""
+    signature = synthetic_inputs.get_signature(op, args)
+    cases = synthetic_inputs.create_cases(op, run, signature, args[0].device)
+    return list(filter(None, map(find_failure, cases)))

@@ -119,7 +119,7 @@ def already_sharded(m, x):
 
 def high_peak_order(m, x):
     wide = [x.repeat(1, 8) * scale for scale in (1, 2, 3)]
-    return sum(each.sum(1, keepdim=True) for each in wide) + x
+    return sum(tensor.sum(1, keepdim=True) for tensor in wide) + x
 
 
 def cat_then_mutate(m, x):

@@ -8,9 +8,9 @@ from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from tests.ascend.machine import HAS_NPU, OP_NAMES, needs_packages, samples
+from tests.ascend.machine import HAS_NPU, OP_NAMES, find_failures, needs_packages, samples
 from vllm_weft.ops import OPS
-from vllm_weft.ops.backends.ascend import self_test, vendor
+from vllm_weft.ops.backends.ascend import vendor
 
 pytestmark = needs_packages
 TORCH_NPU_OPS = {
@@ -43,7 +43,7 @@ def trace_on_fake_npu(function, args):
 
 
 def test_exactly_these_ops_have_npu_kernels():
-    assert {name for name, op in OPS.items() if op.backend("npu") == "ascend"} == set(OP_NAMES)
+    assert {name for name, op in OPS.items() if op.get_backend("npu") == "ascend"} == set(OP_NAMES)
     for name in OP_NAMES:
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"weft::{name}", "PrivateUse1")
 
@@ -73,8 +73,8 @@ def test_add_norm_matches_vllm_ascend_signature_and_shapes():
     import vllm_ascend.vllm_ascend_C  # noqa: F401
 
     op, vendor_op = OPS["npu_add_rms_norm_bias"], torch.ops._C_ascend.npu_add_rms_norm_bias.default
-    signatures = (each._schema.arguments for each in (op.overload, vendor_op))
-    first, second = ([(a.name, a.default_value) for a in each] for each in signatures)
+    signatures = (op_variant._schema.arguments for op_variant in (op.overload, vendor_op))
+    first, second = ([(a.name, a.default_value) for a in signature] for signature in signatures)
     assert first == second
     x = torch.empty(5, 64, dtype=torch.bfloat16)
     assert (
@@ -92,6 +92,4 @@ def test_vendor_op_receives_the_correct_arguments(name):
     op, vendor_op = OPS[name], vendor.OPS[name]
     for args in samples(op, torch.float32):
         if vendor_op.supports_args(*args):
-            assert not self_test.find_failure(
-                op, vendor_op.run, self_test.get_signature(op, args), torch.device("cpu")
-            )
+            assert not find_failures(op, vendor_op.run, args)

@@ -7,12 +7,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.ascend.machine import HAS_NPU, OP_NAMES, samples
+from tests.ascend.machine import HAS_NPU, OP_NAMES, find_failures, samples
 from tests.ops.support import DTYPES, assert_kernel_matches, build_arguments
 from vllm_weft.compat.torch_library import tree_leaves
 from vllm_weft.log import logger
 from vllm_weft.ops import OPS, backend_registry
-from vllm_weft.ops.backends.ascend import implementations, self_test, tiling, vendor
+from vllm_weft.ops.backends.ascend import implementations, tiling, vendor
 from vllm_weft.ops.backends.triton.launch import INTERPRETED, Kernel
 from vllm_weft.ops.compare import assert_close, assert_matches_reference
 from vllm_weft.ops.samples import Inputs
@@ -42,18 +42,17 @@ def test_the_triton_kernel_matches_the_reference(name, dtype):
 @needs_npu
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("name", OP_NAMES)
-def test_every_implementation_passes_its_self_test(name, dtype):
+def test_every_implementation_passes_its_check(name, dtype):
     op = OPS[name]
     for args in samples(op, dtype, 7, DEVICE):
         kernel, _ = op.make_implementations(get_kernels(op))
-        signature = self_test.get_signature(op, args)
         for label, run, supports_args in implementations.list_candidates(op, kernel):
             if supports_args is None or supports_args(*args):
-                assert not self_test.find_failure(op, run, signature, args[0].device), label
+                assert not find_failures(op, run, args), label
         reference_args = [x.cpu() if isinstance(x, torch.Tensor) else x for x in args]
         results = (
-            tree_leaves(each)
-            for each in ((op(*args), args), (op.reference(*reference_args), reference_args))
+            tree_leaves(outputs)
+            for outputs in ((op(*args), args), (op.reference(*reference_args), reference_args))
         )
         for actual, expected in zip(*results, strict=True):
             if isinstance(expected, torch.Tensor):
@@ -114,11 +113,11 @@ def count_launches(op, function):
         (ROTARY, "rotate", "partial sections", "interleaved sections"),
     ],
 )
-def test_self_test_runs_once_per_signature(op, function, name, other, log):
+def test_check_runs_once_per_signature(op, function, name, other, log):
     calls, kernels = count_launches(op, function)
     counts, op_and_kernels = [], wrap_for_npu(op, kernels)
-    for each, num_tokens in ((name, 2), (name, 5), (other, 2)):
-        args = build_sample(op, each, num_tokens)
+    for sample_name, num_tokens in ((name, 2), (name, 5), (other, 2)):
+        args = build_sample(op, sample_name, num_tokens)
         random_state = torch.get_rng_state()
         assert_matches_reference(*op_and_kernels, args)
         assert torch.equal(torch.get_rng_state(), random_state)
@@ -152,9 +151,9 @@ def _write_out_of_bounds(y, *args):
             _raise_compile_error,
             "does not compile or run (RuntimeError: loc(1): error: ub overflow)",
         ),
-        (_ignore_gamma, "disagrees with the reference"),
-        (_skip_last_row, "disagrees with the reference"),
-        (_write_out_of_bounds, "disagrees with the reference"),
+        (_ignore_gamma, "differs from the reference"),
+        (_skip_last_row, "differs from the reference"),
+        (_write_out_of_bounds, "differs from the reference"),
     ],
 )
 def test_failing_kernel_falls_back_with_one_warning(kernel, cause, log):
@@ -163,7 +162,7 @@ def test_failing_kernel_falls_back_with_one_warning(kernel, cause, log):
         assert_matches_reference(*op_and_kernels, build_sample(NORM, name, 4))
 
     (line,) = log
-    assert f"the Triton kernel for add_rms_norm_ {cause} on {DEVICE}" in line
+    assert f"the Triton kernel for add_rms_norm_ failed on {DEVICE}" in line and cause in line
     assert line.endswith("using PyTorch's own ops instead.")
     assert "\n" not in line
 
@@ -174,7 +173,7 @@ def test_failing_vendor_op_falls_back_to_the_triton_kernel(log, monkeypatch):
 
     assert_matches_reference(*wrap_for_npu(op, get_kernels(op)), build_sample(op, "odd width", 2))
     (line,) = log
-    assert "torch-npu's op for rms_norm disagrees" in line
+    assert "torch-npu's op for rms_norm failed" in line
     assert line.endswith("using the Triton kernel instead.")
 
 
@@ -194,7 +193,7 @@ def test_position_outside_the_cache_is_an_error(name, position, is_capturing, lo
     """With a kernel that, as on an NPU, reports nothing itself."""
     op, arguments = OPS[name], build_arguments(OPS[name], device=DEVICE)
     monkeypatch.setattr(vendor, "OPS", {})
-    monkeypatch.setattr(self_test, "find_failure", lambda *_: None)
+    monkeypatch.setattr(implementations, "find_failure", lambda *_: None)
     npu_op, kernels = wrap_for_npu(op, SimpleNamespace(rotate=lambda *_: None))
     npu_op.run_with(kernels, *arguments.values())
     monkeypatch.setattr(implementations, "_is_capturing", is_capturing.__bool__)

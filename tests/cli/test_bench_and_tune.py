@@ -72,7 +72,9 @@ def test_bench_reports_speedup_spread_roofline_and_rewrites(speedups, mode):
     assert (row["speedup"], row["share_of_limit"]) == (2, 30 / 50)
     assert row["spread"] == {"reference": 0, "weft": (75 - 37.5) / 2 / 50}
     assert output["rewrites"] == {SP: 7}
-    assert [each["case"] for each in starts] == ["cold start", "warm start"] * (mode == "--starts")
+    assert [start["case"] for start in starts] == ["cold start", "warm start"] * (
+        mode == "--starts"
+    )
 
 
 @pytest.mark.parametrize(
@@ -155,7 +157,7 @@ def test_tune_prints_valid_export_lines(speedups, monkeypatch, measured, expecte
     output = invoke("tune", "model", "--tokens", "512, 64 8,1").stdout
 
     exports = [shlex.split(line)[1] for line in output.splitlines() if line.startswith("export ")]
-    variables = dict(each.split("=", 1) for each in exports)
+    variables = dict(export.split("=", 1) for export in exports)
     assert variables == {settings.PREFIX + name: value for name, value in expected.items()}
     assert f"not timed: {MARKUP}" in output
     for name, value in variables.items():

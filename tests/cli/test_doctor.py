@@ -25,7 +25,9 @@ def test_doctor_reports_no_problems_on_a_working_installation():
     assert not problems
     assert {*settings.ALL, *OPS, "platform", "vllm", "torch"} <= set(findings)
     assert findings["rms_norm"]["note"] == "matches its reference"
-    sources = [findings[each.name]["note"] for each in (settings.VERIFY_MEMORY, settings.PASSES)]
+    sources = [
+        findings[setting.name]["note"] for setting in (settings.VERIFY_MEMORY, settings.PASSES)
+    ]
     assert sources == ["environment", "default"]
 
 

@@ -8,11 +8,11 @@ from vllm_weft import settings
 from vllm_weft.benchmark import tuning, workloads
 from vllm_weft.benchmark.engine import EngineSpec
 from vllm_weft.benchmark.machine import Machine
-from vllm_weft.selection import overlap
+from vllm_weft.selection.features.collectives import SINGLE_RANK_REASON
 
 SPEEDUPS = {
     "sequence_parallel": {4: 0.8, 64: 1.1, 512: 1.1},
-    overlap.NAME: {4: 0.5, 64: 0.9, 512: 1.4},
+    tuning.OVERLAP: {4: 0.5, 64: 0.9, 512: 1.4},
 }
 
 
@@ -23,7 +23,7 @@ class FakeEngine(contextlib.nullcontext):
         super().__init__(self)
         choices = settings.PASSES.parse(spec.env[settings.PASSES.name])
         self.active = [name for name in SPEEDUPS if choices.get(name) and tp_size > 1]
-        skipped = overlap.SINGLE_RANK_REASON if tp_size == 1 else None
+        skipped = SINGLE_RANK_REASON if tp_size == 1 else None
         self.report = [
             {"pass": name, "range": [1, 512], "rewrites": name in self.active, "skipped": skipped}
             for name in SPEEDUPS
@@ -67,5 +67,5 @@ def test_tune_finds_the_overlap_threshold_after_the_other_passes(run_tuner):
 def test_tune_starts_no_engine_for_the_overlap_on_one_rank(run_tuner):
     results, active_passes = run_tuner(tp_size=1)
 
-    assert (results[-1].name, results[-1].skip_reason) == (overlap.NAME, overlap.SINGLE_RANK_REASON)
+    assert (results[-1].name, results[-1].skip_reason) == (tuning.OVERLAP, SINGLE_RANK_REASON)
     assert len(active_passes) == 1

@@ -9,7 +9,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tests.compilation.mutating_ops import accumulate_, mix_
-from tests.compilation.test_in_place import create_random_function, remove_clones
+from tests.compilation.passes.test_in_place import create_random_function, remove_clones
 from tests.support.graphs import RewrittenFunction, compile_once, count_ops
 from vllm_weft import settings
 from vllm_weft.compilation import graphs
@@ -97,7 +97,7 @@ def test_verification_names_the_first_wrong_node():
 
 def branching(x):
     wide = [torch.cat([x + index] * 8, 1) for index in range(6)]
-    return sum(each.sum(1) for each in wide)
+    return sum(tensor.sum(1) for tensor in wide)
 
 
 def test_reordering_lowers_the_measured_peak():
@@ -116,7 +116,7 @@ def test_collectives_keep_their_order():
 
     def function(x):
         reduced = [torch.ops.vllm.all_reduce(x.repeat(1, 3 + n), f"tp:{n}") for n in range(6)]
-        return sum(each.sum(1) for each in reversed(reduced))
+        return sum(tensor.sum(1) for tensor in reversed(reduced))
 
     graph = torch.fx.experimental.proxy_tensor.make_fx(function, tracing_mode="fake")(
         torch.ones(7, 12)
@@ -142,8 +142,8 @@ def test_every_order_preserves_mutation_dependencies(method):
 
     for seed in random.Random(method.__name__).sample(range(1000), 4):
         x, results = torch.randn(7, 12), []
-        for each in (lambda graph: remove_clones(graph) and None, step):
-            compiled = trace_function(create_random_function(seed), each)
+        for rewrite in (lambda graph: remove_clones(graph) and None, step):
+            compiled = trace_function(create_random_function(seed), rewrite)
             results.append((compiled(argument := x.clone()), argument))
         torch.testing.assert_close(*results, msg=f"seed {seed}")
 

@@ -12,12 +12,14 @@ from vllm.compilation.counter import compilation_counter
 from tests.support.engine import SMALL_ENGINE, read_report
 from tests.support.models import save_tiny_model
 from vllm_weft import settings
-from vllm_weft.compilation import fingerprint
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.pipeline import Pipeline
 from vllm_weft.compilation.session import UNRECORDED, Session
-from vllm_weft.plugin.load_report import write_load_report
-from vllm_weft.selection.plan import LAYER_KERNELS
+from vllm_weft.layers import ir_providers
+from vllm_weft.plugin.worker_setup import set_up_model
+from vllm_weft.selection import plan, source_hash
+from vllm_weft.selection.feature import Kind
+from vllm_weft.selection.features import list_features
 
 SP = "sequence_parallel"
 TP2 = {"tensor_parallel_size": 2}
@@ -40,7 +42,11 @@ def create_config(model, monkeypatch):
 
 
 def get_compile_ranges(config):
-    return [(each.start, each.end) for each in config.compilation_config.get_compile_ranges()]
+    Pipeline(config).split_compile_ranges()
+    return [
+        (compile_range.start, compile_range.end)
+        for compile_range in config.compilation_config.get_compile_ranges()
+    ]
 
 
 @pytest.mark.parametrize(
@@ -146,10 +152,24 @@ def test_passes_and_kernels_are_in_the_cache_key(create_config, monkeypatch, tmp
     for directory, content in (("a", "old"), ("b", "old"), ("c", "new")):
         (tmp_path / directory / name).parent.mkdir(parents=True)
         (tmp_path / directory / name).write_text(content)
-        monkeypatch.setattr(fingerprint, "PACKAGE", tmp_path / directory)
+        monkeypatch.setattr(source_hash, "PACKAGE", tmp_path / directory)
         keys.append(caching.aot_compile_hash_factors(config))
 
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_plan_decisions_are_in_the_cache_key_but_measurements_are_not(create_config, monkeypatch):
+    config = create_config()
+
+    def compute_key(*fields):
+        kernel_plan = plan.KernelPlan({"a": Tokens()}, {"a": {"shape": plan.ShapePlan(*fields)}})
+        monkeypatch.setattr(plan, "_worker_plan", kernel_plan)
+        return tuple(caching.aot_compile_hash_factors(config))
+
+    assert compute_key(Tokens(1, 8), "x", {1: 1.5}) == compute_key(Tokens(1, 8), "x", {1: 1.6})
+    assert compute_key("0.5x") == compute_key("0.6x")
+    decisions = [(Tokens(1, 8), "x"), (Tokens(1, 4), "x"), (Tokens(1, 8), "y"), ("0.5x",)]
+    assert len({compute_key(*fields) for fields in decisions}) == len(decisions)
 
 
 class Twice(Pass):
@@ -202,10 +222,13 @@ def test_a_model_that_is_not_compiled_is_reported(
     monkeypatch.setattr(compilation_counter, "num_models_seen", 0)
     config = create_config({"REPORT": str(tmp_path / "report")}, enforce_eager=eager)
 
-    write_load_report(config)
+    monkeypatch.setattr(plan, "_worker_plan", None)
+    monkeypatch.setattr(ir_providers, "_ranges", {})
+    set_up_model(config)
 
     report = read_report(tmp_path / "report")
-    assert [record["pass"] for record in report] == [*LAYER_KERNELS, *Pipeline(config).passes]
+    layer_kernels = [feature.name for feature in list_features(Kind.LAYER)]
+    assert [record["pass"] for record in report] == [*layer_kernels, *Pipeline(config).passes]
     assert reason in report.get_record("attention_prologue", 256)["skipped"]
     assert reason in report.get_record("cpu_graph", 1)["skipped"]
     # Compiling would not enable this one.

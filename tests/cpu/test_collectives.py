@@ -204,7 +204,9 @@ def _run_with_failed_rank(transport, failure, rank, world_size):
     # With a dead rank, the test's own limit is far below the timeout.
     timeout = timedelta(seconds=TIMEOUT_S if failure == signal.SIGSTOP else 200)
     communicators = [connect(transport, _create_group(timeout)) for _ in COLLECTIVES]
-    assert all(bool(each.segment) == (transport != "gloo") for each in communicators)
+    assert all(
+        bool(communicator.segment) == (transport != "gloo") for communicator in communicators
+    )
     survivors = dist.new_group(list(range(1, world_size)))
     process_ids = [None] * world_size
     dist.all_gather_object(process_ids, os.getpid())

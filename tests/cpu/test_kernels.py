@@ -22,7 +22,7 @@ from vllm_weft.ops.samples import Inputs
 
 pytestmark = pytest.mark.skipif(bool(cpu.unavailable("cpu")), reason="the kernels are not built")
 
-CPU_OPS = [op for op in OPS.values() if op.backend("cpu") == "cpu"]
+CPU_OPS = [op for op in OPS.values() if op.get_backend("cpu") == "cpu"]
 deterministic = settings(max_examples=60, deadline=None, derandomize=True, database=None)
 
 

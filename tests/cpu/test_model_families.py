@@ -39,7 +39,7 @@ class WorkloadResult(NamedTuple):
 
 
 def run_workload(llm):
-    completions = [each for _ in range(2) for each in generate_batch(llm, PROMPTS, 36)]
+    completions = [completion for _ in range(2) for completion in generate_batch(llm, PROMPTS, 36)]
     counters = {metric.name: getattr(metric, "value", None) for metric in llm.get_metrics()}
     (num_replays,) = llm.collective_rpc(lambda worker: worker.model_graphs.num_replays)
     return WorkloadResult(completions, counters, num_replays)

@@ -62,12 +62,15 @@ def serve_on_cluster(cluster, model, directory, *flags, host_flags=None, host_en
 
 
 def read_logs(server, followers):
-    return [(server.directory / "log").read_text(), *(each.read_log() for each in followers)]
+    return [
+        (server.directory / "log").read_text(),
+        *(follower.read_log() for follower in followers),
+    ]
 
 
 def find_worker(process):
     descendants = psutil.Process(process.pid).children(recursive=True)
-    (worker,) = (each for each in descendants if "Worker" in each.name())
+    (worker,) = (descendant for descendant in descendants if "Worker" in descendant.name())
     return worker
 
 

@@ -178,7 +178,9 @@ def test_bf16_error_is_that_of_the_dequantized_checkpoint(tmp_path):
 
         params = SamplingParams(max_tokens=1, prompt_logprobs=VOCAB_SIZE)
         logprobs = llm.generate({"prompt_token_ids": prompt}, params)[0].prompt_logprobs
-        return [[each[token].logprob for token in range(VOCAB_SIZE)] for each in logprobs[1:]]
+        return [
+            [position[token].logprob for token in range(VOCAB_SIZE)] for position in logprobs[1:]
+        ]
 
     checkpoints = [CHECKPOINTS[name](tmp_path / name) for name in ("gpt-oss-mxfp4", "dense-block")]
     models = [model for checkpoint in checkpoints for model in checkpoint]
@@ -307,7 +309,8 @@ def test_checkpoints_as_publishers_write_them(tmp_path):
     }
 
     results = run_models_in_one_process(
-        [*(each.model for each in served), *rejected.values()], lambda llm: generate(llm, PROMPTS)
+        [*(completion.model for completion in served), *rejected.values()],
+        lambda llm: generate(llm, PROMPTS),
     )
 
     for checkpoint, completions in zip(served, results, strict=False):

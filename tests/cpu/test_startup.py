@@ -91,4 +91,4 @@ def test_lora_by_request_matches_lora_by_token(is_prefill):
         outputs.append(y)
 
     torch.testing.assert_close(*outputs)
-    assert (outputs[0] == base).all(1).tolist() == [not each for each in adapter_ids]
+    assert (outputs[0] == base).all(1).tolist() == [not adapter_id for adapter_id in adapter_ids]

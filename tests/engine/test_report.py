@@ -68,7 +68,7 @@ def record_path(tmp_path, monkeypatch):
 
 def test_a_corrupt_record_is_a_cache_miss(record_path):
     outcomes = {"in_place": Outcome(777, totals=Counter(launches_saved=2))}
-    report_cache.save("key", outcomes)
+    report_cache.save_record("key", outcomes)
     assert report_cache.load_outcomes("key") == outcomes
     content = record_path.read_bytes()
     truncated = [content[:length] for length in range(len(content))]
@@ -82,17 +82,17 @@ def test_a_corrupt_record_is_a_cache_miss(record_path):
 def test_an_unwritable_record_is_a_cache_miss(record_path):
     record_path.mkdir(parents=True)
 
-    report_cache.save("key", [1])
+    report_cache.save_record("key", [1])
 
-    assert report_cache.load("key") is None
+    assert report_cache.load_record("key") is None
 
 
 def test_concurrent_writers_never_expose_a_partial_record(record_path):
     records = [[index] * 2000 * index for index in (1, 2, 3)]
 
     def save_and_load(record):
-        report_cache.save("key", record)
-        return report_cache.load("key")
+        report_cache.save_record("key", record)
+        return report_cache.load_record("key")
 
     with ThreadPoolExecutor(3) as executor:
         assert all(loaded in records for loaded in executor.map(save_and_load, records * 30))

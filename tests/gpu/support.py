@@ -33,12 +33,6 @@ def create_compilation_config(*capture_sizes, **options):
     return options | {"cudagraph_capture_sizes": list(capture_sizes)}
 
 
-def create_pass_env(names):
-    """The variables that turn passes on by name, on a GPU where they are off by default."""
-    is_hopper = torch.cuda.get_device_capability()[0] == 9
-    return {} if is_hopper else {"VLLM_WEFT_PASSES": ",".join(f"+{name}" for name in names)}
-
-
 def run_with_and_without_plugin(run):
     """The results of `run(env)` for the plugin and for stock vLLM, which run concurrently."""
     with ThreadPoolExecutor() as pool:

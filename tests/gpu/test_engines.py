@@ -38,13 +38,13 @@ LONG = 270
 BATCHES = [[7], [1, 30], [3, 17, 2], [1, 2, 3, 4, 5, 6, 7], [2] * 12, [LONG]]
 # Rounding sends a few tokens to other experts on either side, so a median needs many steps.
 NUM_REPEATS, NUM_OUTPUT_TOKENS = (1, 12) if IS_SIMULATED else (12, 16)
-PROLOGUE, FEW, ATTENTION = (
+PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION = (
     ("attention_prologue", 1),
     ("few_token_linear", 1),
     ("decode_attention", 1),
 )
 MOE = ("moe_decode", 1), ("moe_prefill", LONG)
-ALL_MOE_PASSES = [PROLOGUE, FEW, ATTENTION, *MOE, ("expert_sum_norm", LONG)]
+ALL_MOE_PASSES = [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION, *MOE, ("expert_sum_norm", LONG)]
 NGRAM = {
     "method": "ngram",
     "num_speculative_tokens": 3,
@@ -60,34 +60,39 @@ CASES = {
         "qwen3_moe",
         EXPERTS,
         {"speculative_config": NGRAM, "disable_log_stats": False},
-        [PROLOGUE, FEW, *MOE],
+        [PROLOGUE, FEW_TOKEN_LINEAR, *MOE],
     ),
     "prefix caching": (
         "qwen3",
         {},
         {"enable_prefix_caching": True, "block_size": 16},
-        [PROLOGUE, FEW, ATTENTION],
+        [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION],
     ),
     "weight reload": ("qwen3_moe", EXPERTS, {"reload": True}, ALL_MOE_PASSES),
     "prologue in piecewise graphs": (
         "qwen3",
         {},
         {"splitting_ops": ["vllm::unified_attention_with_output"]},
-        [PROLOGUE, FEW, ATTENTION],
+        [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION],
     ),
-    "llama, fp16": ("llama", {}, {"dtype": "float16"}, [PROLOGUE, FEW, ATTENTION]),
-    "gemma3": ("gemma3_text", {"query_pre_attn_scalar": 128}, {}, [PROLOGUE, FEW, ATTENTION]),
+    "llama, fp16": ("llama", {}, {"dtype": "float16"}, [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION]),
+    "gemma3": (
+        "gemma3_text",
+        {"query_pre_attn_scalar": 128},
+        {},
+        [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION],
+    ),
     "FP8 cache": (
         "qwen3",
         {},
         {"kv_cache_dtype": "fp8", "attention_config": {"flash_attn_version": 3}},
-        [PROLOGUE, FEW],
+        [PROLOGUE, FEW_TOKEN_LINEAR],
     ),
     "Triton attention": (
         "qwen3",
         {},
-        {"attention_backend": "TRITON_ATTN", "passes": ["attention_prologue"]},
-        [PROLOGUE, FEW],
+        {"attention_backend": "TRITON_ATTN"},
+        [PROLOGUE, FEW_TOKEN_LINEAR],
     ),
     "grouped top-k, shared experts, uncompiled": (
         "exaone_moe",
@@ -99,13 +104,13 @@ CASES = {
         "qwen2_moe",
         EXPERTS | SHARED_EXPERT,
         {},
-        [PROLOGUE, FEW, ATTENTION, *MOE],
+        [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION, *MOE],
     ),
     "Transformers backend": (
         "llama",
         {},
         {"model_impl": "transformers"},
-        [PROLOGUE, FEW, ATTENTION],
+        [PROLOGUE, FEW_TOKEN_LINEAR, ATTENTION],
     ),
     "FP8 weights": ("qwen3", {}, {"quantization": "fp8"}, [PROLOGUE, ("norm_fp8", 1)]),
     "FP8 weights, vLLM's quantizing kernel": (
@@ -156,7 +161,9 @@ def job(llm, weights_path=None):
         prompts = [prefix + prompt for prompt in models.random_prompts(*lengths, seed=seed)]
         for prompt, request in zip(prompts, generate(prompts, NUM_OUTPUT_TOKENS), strict=True):
             (output,) = request.outputs
-            tops = [{token: each.logprob for token, each in top.items()} for top in output.logprobs]
+            tops = [
+                {token: entry.logprob for token, entry in top.items()} for top in output.logprobs
+            ]
             result.sequences.append((prompt, list(output.token_ids), tops))
             result.num_cached_tokens += request.num_cached_tokens
     (result.launches,) = llm.collective_rpc("get_launch_record")
@@ -192,10 +199,7 @@ def test_plugin_is_as_accurate_as_stock(tmp_path, case, monkeypatch):
         "max_num_batched_tokens": 320,
         "max_num_seqs": 12,
     }
-    # With FlashInfer's experts, moe_prefill is off unless it is named.
-    forced = ",".join(f"+{name}" for name in options.pop("passes", ["moe_prefill"]))
-    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_WEFT_PASSES": forced}
-    env |= support.create_pass_env(dict(expected_passes))
+    env = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
     run_job = job
     if options.pop("reload", False):
         run_job = functools.partial(job, weights_path=model)
@@ -207,8 +211,10 @@ def test_plugin_is_as_accurate_as_stock(tmp_path, case, monkeypatch):
     )
 
     errors = [compute_sequence_errors(model, run) for run in runs]
-    medians = [torch.cat(each).median().item() for each in errors]
-    worst = [max(sequence.median().item() for sequence in each) for each in errors]
+    medians = [torch.cat(sequence_errors).median().item() for sequence_errors in errors]
+    worst = [
+        max(sequence.median().item() for sequence in sequence_errors) for sequence_errors in errors
+    ]
     print(f"{case}: median error {medians}; in the worst sequence {worst}")
     assert medians[0] <= 1.15 * medians[1]
     assert worst[0] <= 2 * worst[1]

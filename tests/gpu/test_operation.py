@@ -10,7 +10,7 @@ from tests.gpu import support
 from tests.gpu.test_engines import SHAPE
 from tests.support import models
 from tests.support.command import invoke
-from tests.support.engine import SMALL_ENGINE, format_flags, get_python_path, serve
+from tests.support.engine import CALIBRATION_ENV, SMALL_ENGINE, format_flags, get_python_path, serve
 
 pytestmark = pytest.mark.gpu
 
@@ -41,7 +41,7 @@ def wait_for_step_count(server, feature):
 
 def test_cold_warm_and_disabled_servers_share_one_cache(model, tmp_path):
     def start(**env):
-        env |= support.create_pass_env(PASSES) | {"VLLM_SERVER_DEV_MODE": "1"}
+        env |= {"VLLM_SERVER_DEV_MODE": "1"}
         return serve(model, env=env, cache=tmp_path / "cache", engine_args=ENGINE)
 
     def complete_and_trace(server):
@@ -73,7 +73,7 @@ def test_cold_warm_and_disabled_servers_share_one_cache(model, tmp_path):
 
 def test_explain_check_passes_against_stock(model):
     flags = [*format_flags(ENGINE), "--prompt=short", "--max-tokens=4", "--check", "--json"]
-    env = support.create_pass_env(PASSES) | {"PYTHONPATH": get_python_path()}
+    env = CALIBRATION_ENV | {"PYTHONPATH": get_python_path()}
 
     result = invoke("explain", str(model), *flags, **env)
 

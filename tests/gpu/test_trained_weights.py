@@ -96,7 +96,10 @@ def compute_mean_error(model, texts, scores):
 
 def assert_as_accurate_as_stock(model, texts, run, stock, passes):
     for phase in run.scores:
-        errors = [compute_mean_error(model, texts, each.scores[phase]) for each in (run, stock)]
+        errors = [
+            compute_mean_error(model, texts, engine_run.scores[phase])
+            for engine_run in (run, stock)
+        ]
         print(f"{model}, {phase}: error {errors[0]:.4f}, stock {errors[1]:.4f}")
         assert errors[0] <= 1.15 * errors[1]
     for name in passes:
@@ -106,9 +109,7 @@ def assert_as_accurate_as_stock(model, texts, run, stock, passes):
 def serve_with_and_without_plugin(model, texts, engine_args, passes, tmp_path):
     def run(env):
         cache = tmp_path / ("stock" if env else "plugin")
-        return serve_and_score(
-            model, texts, engine_args, cache, env | support.create_pass_env(passes)
-        )
+        return serve_and_score(model, texts, engine_args, cache, env)
 
     runs = support.run_with_and_without_plugin(run)
     assert_as_accurate_as_stock(model, texts, *runs, passes)
@@ -140,7 +141,7 @@ def test_dense_is_as_accurate_as_stock(tmp_path):
 @pytest.mark.real_gpu
 def test_dense_with_default_flags_cold_and_warm(tmp_path):
     """The warm server takes all of the GPU's memory, so run this test with no other beside it."""
-    texts, env = load_texts(DENSE), support.create_pass_env(DENSE_PASSES)
+    texts, env = load_texts(DENSE), {}
     # vLLM's compile cache key leaves out the size of the KV cache.
     small_cache = {
         name: SHARED_GPU[name] for name in ("kv_cache_memory_bytes", "gpu_memory_utilization")

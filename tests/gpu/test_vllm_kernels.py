@@ -60,7 +60,7 @@ def test_group_quantization_is_fused_and_matches(layout, power_of_2):
     from vllm import ir
     from vllm.model_executor.layers.quantization.utils.fp8_utils import per_token_group_quant_fp8
 
-    from tests.fusion.graphs import compile_with_pass
+    from tests.compilation.passes.graphs import compile_with_pass
     from vllm_weft.compilation.passes.norm_fp8 import NormFp8
 
     def model(x, residual, gamma):

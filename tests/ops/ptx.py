@@ -83,7 +83,9 @@ def find_early_accesses(ptx):
     reads, writes = set(), set()
     for opcode, operands, _ in instructions:
         name, *modifiers = re.split(r"[.:]+", opcode)
-        spaces = [each for each in modifiers if each in ("global", "shared", "param", "local")]
+        spaces = [
+            modifier for modifier in modifiers if modifier in ("global", "shared", "param", "local")
+        ]
         if name not in _MEMORY_OPS or "[" not in operands or (spaces and "global" not in spaces):
             continue
         # A copy names its destination first.

@@ -3,12 +3,10 @@
 import contextlib
 import importlib
 import sys
-from types import ModuleType, SimpleNamespace
+from types import ModuleType
 from unittest import mock
 
 import pytest
-import torch
-from vllm import forward_context
 from vllm.config import set_current_vllm_config
 from vllm.model_executor.custom_op import op_registry_oot
 from vllm.utils.import_utils import resolve_obj_by_qualname
@@ -18,10 +16,8 @@ from tests.conftest import HAS_GPU
 from tests.support.config import create_cuda_config
 from tests.support.models import save_tiny_model
 from vllm_weft import settings
-from vllm_weft.layers import ir_providers
 from vllm_weft.layers.attention.cuda import WeftFlashAttention
 from vllm_weft.layers.moe.cuda import WeftMoERunner
-from vllm_weft.layers.rotary import WeftMRotaryEmbedding
 
 FLASH_ATTN, TRITON_ATTN = AttentionBackendEnum.FLASH_ATTN, AttentionBackendEnum.TRITON_ATTN
 
@@ -63,33 +59,8 @@ def test_attention_backend_is_replaced_only_where_the_kernel_runs(
 def test_layers_are_registered_unless_another_plugin_was_first(cuda_platform):
     with mock.patch.dict(op_registry_oot, clear=True):
         cuda_platform.WeftCudaPlatform.register_layers()
-        expected = {"MoERunner": WeftMoERunner, "MRotaryEmbedding": WeftMRotaryEmbedding}
-        assert op_registry_oot == expected
+        assert op_registry_oot == {"MoERunner": WeftMoERunner}
 
         op_registry_oot["MoERunner"] = object
         cuda_platform.WeftCudaPlatform.register_layers()
         assert op_registry_oot["MoERunner"] is object
-
-
-@pytest.mark.parametrize(
-    ("numel", "num_tokens", "is_tracing", "expected"),
-    [
-        (2**25 - 1, 17, False, False),
-        (2**25, 17, False, True),
-        (1, 16, False, True),
-        (1, None, False, False),
-        (2**25, 16, True, False),
-    ],
-)
-def test_eager_provider_needs_a_captured_size_or_a_large_input(
-    tmp_path, monkeypatch, cuda_platform, numel, num_tokens, is_tracing, expected
-):
-    config = create_cuda_config(save_tiny_model("qwen3", tmp_path), monkeypatch)
-    monkeypatch.setattr(forward_context, "current_platform", cuda_platform.WeftCudaPlatform)
-    monkeypatch.setattr(torch.compiler, "is_dynamo_compiling", lambda: is_tracing)
-    x = SimpleNamespace(is_cuda=True, numel=lambda: numel)
-
-    with forward_context.set_forward_context(None, config, num_tokens):
-        assert ir_providers._supports_rms_norm(x, None, 1e-6) == expected
-    # A vision tower runs outside any step.
-    assert ir_providers._supports_rms_norm(x, None, 1e-6) == (expected and numel > 1)

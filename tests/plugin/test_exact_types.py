@@ -16,6 +16,7 @@ from tests.support.models import save_tiny_model
 from vllm_weft import plugin
 from vllm_weft.layers import rotary
 from vllm_weft.ops.compare import assert_close
+from vllm_weft.selection.features import resolve_plan
 
 
 def parse_modules(package, words=("",)):
@@ -36,7 +37,7 @@ def find_subclassed_names():
             for alias in node.names
         }
         classes = (node for node in ast.walk(module) if isinstance(node, ast.ClassDef))
-        names |= imported & {ast.unparse(base) for each in classes for base in each.bases}
+        names |= imported & {ast.unparse(base) for node in classes for base in node.bases}
     return names
 
 
@@ -83,9 +84,6 @@ def test_vllm_checks_no_exact_type_that_a_subclass_changes():
     }
 
     assert checks == {
-        # The next test shows that no instance of the M-RoPE subclass exists.
-        ("MRotaryEmbedding", "qwen3_next.py"),
-        ("MRotaryEmbedding", "qsa.py"),
         # These compare the class that a quantization config names, not the type of an instance.
         ("UnquantizedFusedMoEMethod", "quark.py"),
         ("UnquantizedFusedMoEMethod", "muse_moe_runner.py"),
@@ -97,8 +95,10 @@ def test_mrope_keeps_its_exact_type(tmp_path, monkeypatch, passes, num_calls):
     plugin.register()
     monkeypatch.setenv("VLLM_WEFT_PASSES", passes)
     model = str(save_tiny_model("qwen3", tmp_path))
-    with set_current_vllm_config(EngineArgs(model=model, **SMALL_ENGINE).create_engine_config()):
+    config = EngineArgs(model=model, **SMALL_ENGINE).create_engine_config()
+    with set_current_vllm_config(config):
         rope = MRotaryEmbedding(16, 16, 64, 1e4, True, torch.float32, [4, 2, 2], True)
+    rotary.bind_kernels([rope], resolve_plan(config))
     calls, rotate = [], rotary.rotated.overload
     monkeypatch.setattr(rotary.rotated, "overload", lambda *a: calls.append(a) or rotate(*a))
     arguments = torch.randint(64, (3, 5)), torch.randn(5, 64), torch.randn(5, 32)

@@ -25,6 +25,8 @@ ROOT = Path(__file__).parents[2]
 MODEL_INFO_CACHE = ROOT / ".pytest_cache" / "modelinfos"
 START_TIMEOUT = 1200
 NUM_OUTPUT_TOKENS = 4
+# No test may depend on this machine's speed.
+CALIBRATION_ENV = {"VLLM_WEFT_PLAN": "untimed", "VLLM_WEFT_CALIBRATION_TIMEOUT": "3000"}
 SMALL_ENGINE = {
     "dtype": "float32",
     "skip_tokenizer_init": True,
@@ -75,6 +77,7 @@ def _create_env(directory: Path, env: dict[str, str] | None, cache: Path | None)
         "VLLM_CACHE_ROOT": str(cache),
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "VLLM_WEFT_REPORT": str(directory / "report"),
+        **CALIBRATION_ENV,
         **(env or {}),
     }
 

@@ -113,7 +113,7 @@ def compare_cases(
     answer counts: in 16 bits, the logprobs of a chat template's tokens can differ by several nats.
     """
     requests = [(case.name, completion) for case in cases for completion in case.completions]
-    scores = score([each["prompt_token_ids"] + each["tokens"] for _, each in requests])
+    scores = score([request["prompt_token_ids"] + request["tokens"] for _, request in requests])
     differences: dict[str, list[float]] = {case.name: [] for case in cases} | {"decode steps": []}
     for (name, completion), expected in zip(requests, scores, strict=True):
         pairs = zip(completion["logprobs"], expected.logprobs, strict=True)

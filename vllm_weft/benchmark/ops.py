@@ -11,9 +11,9 @@ import torch
 
 from vllm_weft.benchmark import baselines
 from vllm_weft.benchmark.results import WEFT_VARIANT, BenchmarkResult, ProgressCallback
-from vllm_weft.benchmark.timing import get_num_input_copies, measure_interleaved_us
 from vllm_weft.ops import OPS
 from vllm_weft.ops.samples import Inputs
+from vllm_weft.selection.calibration.timing import get_num_input_copies, measure_interleaved_us
 
 DEVICE = baselines.DEVICE
 

@@ -2,8 +2,6 @@
 
 import contextlib
 import itertools
-import math
-import statistics
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -20,19 +18,18 @@ from vllm_weft.benchmark.workloads import (
 )
 from vllm_weft.compilation.base import Stage, Tokens
 from vllm_weft.compilation.pass_registry import get_known_passes
-from vllm_weft.selection import overlap
+from vllm_weft.selection.calibration.measurement import Measurement, find_best_interval
+from vllm_weft.selection.features import collectives
 
 T = TypeVar("T")
-SEQUENCE_PARALLEL = "sequence_parallel"
+SEQUENCE_PARALLEL, OVERLAP = collectives.SequenceParallel.name, collectives.CollectiveOverlap.name
 # The passes that rewrite collectives, each with the setting for its threshold and its lowest value.
 _THRESHOLD_SETTINGS = {
     SEQUENCE_PARALLEL: (settings.SP_MIN_TOKENS, 1),
-    overlap.NAME: (settings.OVERLAP_MIN_TOKENS, 2),
+    OVERLAP: (settings.OVERLAP_MIN_TOKENS, 2),
 }
 # Token counts up to this are timed as a decode batch, and larger ones as one prefill.
 _MAX_DECODE_BATCH_SIZE, _NUM_DECODE_STEPS = 32, 16
-# A smaller speedup or slowdown is insignificant, even if it is consistent.
-_MIN_SPEEDUP = 1.01
 
 
 def get_pass_names() -> list[str]:
@@ -43,29 +40,6 @@ def create_workload(num_tokens: int) -> Workload:
     if num_tokens <= _MAX_DECODE_BATCH_SIZE:
         return Workload(num_tokens, 1, _NUM_DECODE_STEPS)
     return Workload(1, num_tokens, 1)
-
-
-@dataclass
-class Measurement:
-    """The latencies at one token count. The two lists are paired by round."""
-
-    num_tokens: int
-    disabled_ms: list[float]
-    enabled_ms: list[float]
-
-    @property
-    def speedup_quartiles(self) -> list[float]:
-        return statistics.quantiles(
-            a / b for a, b in zip(self.disabled_ms, self.enabled_ms, strict=True)
-        )
-
-    @property
-    def gain(self) -> float:
-        """The log of the median speedup, or 0 if the difference is not significant."""
-        low, median, high = self.speedup_quartiles
-        is_faster = low > 1 and median > _MIN_SPEEDUP
-        is_slower = high < 1 and median < 1 / _MIN_SPEEDUP
-        return math.log(median) if is_faster or is_slower else 0
 
 
 @dataclass
@@ -84,23 +58,12 @@ class TuningResult:
     @property
     def profitable_range(self) -> Tokens | None:
         """The contiguous token range with the highest gain (the longest on a tie), or None."""
-        num_measurements = len(self.measurements)
-        intervals = (
-            itertools.combinations(range(num_measurements + 1), 2)
-            if self.supports_ranges
-            else [(0, num_measurements)]
-        )
-        gain, _, first, end = max(
-            (
-                (math.fsum(t.gain for t in self.measurements[a:b]), b - a, a, b)
-                for a, b in intervals
-            ),
-            default=(0, 0, 0, 0),
-        )
+        gains = [measurement.gain for measurement in self.measurements]
+        gain, interval = find_best_interval(gains, self.supports_ranges)
         if gain <= 0:
             return None
-        last = self.measurements[end - 1].num_tokens if end < num_measurements else None
-        return Tokens(self.measurements[first].num_tokens if first else 1, last)
+        first, last = (self.measurements[interval][index].num_tokens for index in (0, -1))
+        return Tokens(first if interval.start else 1, last if interval.stop < len(gains) else None)
 
     def to_json(self) -> dict[str, Any]:
         measurements = [
@@ -139,7 +102,7 @@ def recommend_settings(results: Sequence[TuningResult]) -> dict[str, str]:
     """The variables to set. A pass with no significant result keeps the user's setting."""
     choices, variables = dict(settings.PASSES.get()), {}
     ranges = {name: Tokens(*token_range) for name, token_range in settings.RANGES.get().items()}
-    for result in (each for each in results if each.is_significant):
+    for result in (result for result in results if result.is_significant):
         choices[result.name] = result.profitable_range is not None
         token_range = result.profitable_range or Tokens()
         if result.name in _THRESHOLD_SETTINGS and result.profitable_range:
@@ -170,17 +133,15 @@ class Tuner:
         """Tune each pass in `names`, or else each timed pass, with the other passes enabled."""
         if names:
             return self._tune_passes(spec, names, forced=names)
-        timed = [
-            cls.name for cls in get_known_passes() if cls.is_timed and cls.name != overlap.NAME
-        ]
+        timed = [cls.name for cls in get_known_passes() if cls.is_timed and cls.name != OVERLAP]
         # Without a GPU, forcing a GPU pass would only time its op's reference.
         forced = timed if self.machine.device == "cuda" else [SEQUENCE_PARALLEL]
         results = self._tune_passes(spec, timed, forced)
-        if any(result.skip_reason == overlap.SINGLE_RANK_REASON for result in results):
-            return [*results, TuningResult(overlap.NAME, skip_reason=overlap.SINGLE_RANK_REASON)]
+        if any(result.skip_reason == collectives.SINGLE_RANK_REASON for result in results):
+            return [*results, TuningResult(OVERLAP, skip_reason=collectives.SINGLE_RANK_REASON)]
         # Chunks would distort the other passes' times, so it is tuned last, on their settings.
         spec = replace(spec, env=spec.env | recommend_settings(results))
-        return results + self._tune_passes(spec, [overlap.NAME], forced=[overlap.NAME])
+        return results + self._tune_passes(spec, [OVERLAP], forced=[OVERLAP])
 
     def _tune_passes(
         self, spec: EngineSpec, names: Sequence[str], forced: Sequence[str]
@@ -196,10 +157,11 @@ class Tuner:
                 for name in names
             ]
             plan = [
-                (each, self._select_token_counts(each, enabled_engine.report)) for each in results
+                (result, self._select_token_counts(result, enabled_engine.report))
+                for result in results
             ]
             steps, num_steps = itertools.count(), sum(len(n) + 1 for _, n in plan if n)
-            for result, token_counts in (each for each in plan if each[1]):
+            for result, token_counts in (entry for entry in plan if entry[1]):
                 self.progress(f"starting without {result.name}", next(steps), num_steps)
                 without_pass = choices | {result.name: False}
                 with self._start_engine(spec, without_pass, names) as disabled_engine:

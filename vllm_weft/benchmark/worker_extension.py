@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from vllm_weft.benchmark.roofline import Roofline
-from vllm_weft.benchmark.timing import ROTATION_BYTES, measure_us
+from vllm_weft.selection.calibration.timing import ROTATION_BYTES, measure_us
 
 _MATRIX_SIZE = 2048
 

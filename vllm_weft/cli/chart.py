@@ -21,7 +21,9 @@ def save_chart(title: str, results: Sequence[BenchmarkResult], path: Path) -> No
         labels = [result.format_speedup() for result in results]
     else:
         values = [result.get_median(WEFT_VARIANT) for result in results]
-        labels = [f"{value:.0f} {each.unit}" for value, each in zip(values, results, strict=True)]
+        labels = [
+            f"{value:.0f} {result.unit}" for value, result in zip(values, results, strict=True)
+        ]
     with matplotlib.rc_context(CHART_STYLE):
         figure = Figure(figsize=(8, 1.2 + 0.26 * len(results)), layout="constrained")
         axes = figure.subplots()

@@ -66,7 +66,9 @@ def _check_versions() -> Iterator[Finding]:
     ]
     for name, version in versions.items():
         finding = Finding("Versions", name, version)
-        for dependent, requirement in (each for each in requirements if each[1].name == name):
+        for dependent, requirement in (
+            requirement for requirement in requirements if requirement[1].name == name
+        ):
             finding.note = f"{dependent} requires {requirement.specifier}"
             if not requirement.specifier.contains(version, prereleases=True):
                 finding.fix = f"Install '{name}{requirement.specifier}'."
@@ -75,7 +77,9 @@ def _check_versions() -> Iterator[Finding]:
 
 
 def _get_version(name: str) -> str | None:
-    return next((each.version for each in importlib.metadata.distributions(name=name)), None)
+    return next(
+        (distribution.version for distribution in importlib.metadata.distributions(name=name)), None
+    )
 
 
 def _check_settings() -> Iterator[Finding]:
@@ -118,7 +122,7 @@ def _check_choices() -> Iterator[Finding]:
     try:
         pass_registry.validate_pass_choices(pass_registry.get_known_passes())
         for op in OPS.values():
-            op.backend(current_platform.device_type)
+            op.get_backend(current_platform.device_type)
     except settings.SettingError as error:
         yield Finding("Choices", "setting", "", str(error), "Correct it, or unset it.")
     except extensions.ExtensionError as error:
@@ -145,7 +149,7 @@ def _check_op(op: "Op", device: str) -> Finding:
     from vllm_weft.ops.compare import assert_matches_reference
     from vllm_weft.ops.samples import Inputs
 
-    finding = Finding("Ops", op.name, op.backend(device))
+    finding = Finding("Ops", op.name, op.get_backend(device))
     if not (kernels := op.kernels(device)):
         return finding
     torch.manual_seed(0)

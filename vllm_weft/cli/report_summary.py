@@ -23,22 +23,24 @@ def render_summary(
     yield Text(f"Kernels: {plugin['kernels']}\n")
     features = summarize_records(report)
     active = [
-        (each.label, each.format_ranges(), _format_gains(each)) for each in features if each.ranges
+        (feature.label, feature.format_ranges(), _format_gains(feature))
+        for feature in features
+        if feature.ranges
     ]
     yield from _render_rows("Accelerated", active, "green")
     if not active:
         yield Text("No pass or layer kernel is active.\n")
     fallbacks = [
-        (each.label, f"{count} x {reason}")
-        for each in features
-        for reason, count in each.fallbacks.items()
+        (feature.label, f"{count} x {reason}")
+        for feature in features
+        for reason, count in feature.fallbacks.items()
     ]
     yield from _render_rows("Falls back to vLLM", fallbacks, "yellow")
-    unused = group_by_reason(each for each in features if not each.is_unknown)
+    unused = group_by_reason(feature for feature in features if not feature.is_unknown)
     yield from _render_rows(
         "Not used", [(", ".join(labels), reason) for reason, labels in unused.items()], "dim"
     )
-    if labels := [each.label for each in features if each.is_unknown]:
+    if labels := [feature.label for feature in features if feature.is_unknown]:
         yield Text(f"The compile cache has lost its record of: {', '.join(labels)}.\n")
 
 

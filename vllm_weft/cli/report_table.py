@@ -13,6 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from vllm_weft.cli import common
+from vllm_weft.report.records import Tokens, format_speedups
 
 Record = dict[str, Any]
 _SINGLE_METRICS: dict[str, tuple[str, Callable[[int], str]]] = {
@@ -68,6 +69,16 @@ def _render_diffs(record: Record) -> Iterator[RenderableType]:
 
 def format_effects(record: Record) -> Iterator[str]:
     """A record's gains, then its costs."""
+    if record["rewrites"] and (shapes := record.get("speedups")):
+        tokens = Tokens(*record["range"])
+        ratios = [
+            ratio
+            for speedups in shapes.values()
+            for count, ratio in speedups.items()
+            if tokens.covers(Tokens(int(count), int(count)))
+        ]
+        if ratios:
+            yield f"calibration measured {format_speedups(ratios)}"
     if saved := record.get("launches_saved"):  # Each fusion is one launch.
         yield f"launches: {record['rewrites'] + saved} -> {record['rewrites']}"
     for name, label in (("bytes_per_token", "sent per token"), ("peak_bytes", "peak memory")):

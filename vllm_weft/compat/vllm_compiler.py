@@ -66,7 +66,9 @@ def intercept_subgraphs(
     def wrapper(graph: fx.GraphModule, *args: Any, compile_range: Any, **kwargs: Any) -> Any:
         with create_context(graph, compile_range) as subgraph:
             compiled = compile_graph(subgraph.graph, *args, compile_range=compile_range, **kwargs)
-            keys = (key for key, each in manager.loaded_artifacts.items() if each is compiled)
+            keys = (
+                key for key, artifact in manager.loaded_artifacts.items() if artifact is compiled
+            )
             subgraph.cache_key = next(keys, None)
         return compiled
 

@@ -38,12 +38,12 @@ def _run_session(backend: VllmBackend, graph: fx.GraphModule) -> Iterator[None]:
     # A graph from the cache is already rewritten, so only its saved report is correct.
     if not vllm_compiler.is_loading_from_cache.get():
         records = session.create_records()
-        report_cache.save(_get_report_key(config, backend.prefix), records)
+        report_cache.save_record(_get_report_key(config, backend.prefix), records)
         write_records(config, records, model=backend.prefix, cached=not session.has_compiled)
 
 
 def _write_cached_report(config: VllmConfig, prefix: str) -> None:
-    records = report_cache.load(_get_report_key(config, prefix)) or [
+    records = report_cache.load_record(_get_report_key(config, prefix)) or [
         create_unknown_record(name, Tokens(compile_range.start, compile_range.end))
         for compile_range in config.compilation_config.get_compile_ranges()
         for name in Pipeline(config).passes

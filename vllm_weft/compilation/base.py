@@ -1,11 +1,14 @@
 """The interface of a pass: its stage, its token range and its outcome."""
 
 import enum
+import functools
 from typing import TYPE_CHECKING, ClassVar
 
 from torch import fx
 
 from vllm_weft.report.records import Outcome, Tokens
+from vllm_weft.selection.features import get_or_resolve_plan
+from vllm_weft.selection.plan import KernelPlan
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -42,10 +45,15 @@ class Pass:
         # Whether VLLM_WEFT_PASSES names it: it then runs wherever it is correct, profitable or not.
         self.forced = forced
 
-    def tokens(self) -> Tokens | str:
-        """The token counts for which it runs, or the reason that it is disabled.
+    @functools.cached_property
+    def kernel_plan(self) -> KernelPlan:
+        return get_or_resolve_plan(self.config)
 
-        Called before `configure`, and again in each worker; the result must be the same.
+    def tokens(self) -> Tokens | str:
+        """The token counts for which an extension's pass runs, or the reason that it is disabled.
+
+        The plugin's own passes have a `Feature` instead. Called before `configure`, and again in
+        each worker; the result must be the same.
         """
         return Tokens()
 

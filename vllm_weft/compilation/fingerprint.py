@@ -1,55 +1,16 @@
-"""One hash of the sources, settings and CPU features that can change a compiled graph."""
+"""One hash of the sources, settings, plan and CPU features that can change a compiled graph."""
 
-import functools
 import hashlib
-import importlib.util
-import os
-from collections.abc import Iterator
-from pathlib import Path
 
-import torch
-
-from vllm_weft import extensions, settings
-
-PACKAGE = Path(settings.__file__).parent
-
-
-@functools.cache
-def _hash_sources(package: Path) -> str:
-    """Hash the Python source, Triton kernels included, data files and built C++ kernels."""
-    digest = hashlib.sha256()
-    for path in (package, *sorted(package.rglob("*"))):
-        if path.is_file() and "__pycache__" not in path.parts:
-            digest.update(path.relative_to(package).as_posix().encode())
-            digest.update(path.read_bytes())
-    return digest.hexdigest()
-
-
-def _find_extension_sources() -> Iterator[Path]:
-    """The top-level package, or the single module, behind each entry point."""
-    for group in (extensions.BACKENDS, extensions.PASSES):
-        for entry in extensions.get_entry_points(group):
-            if spec := importlib.util.find_spec(entry.module.partition(".")[0]):
-                yield from map(Path, spec.submodule_search_locations or [str(spec.origin)])
-
-
-def _describe_cpu_target() -> object:
-    """Inductor's C++ code is for this CPU's vector width, and is built with `-march=native`."""
-    from vllm.platforms import current_platform
-
-    if not current_platform.is_cpu():
-        return None
-    capabilities = torch.cpu.get_capabilities()
-    features = sorted(name for name, value in capabilities.items() if value is True)
-    # ATEN_CPU_CAPABILITY lowers the vector width.
-    names = "ATEN_CPU_CAPABILITY", "CXX", "TORCHINDUCTOR_CPP_MARCH"
-    variables = [os.environ.get(name) for name in names]
-    return capabilities["architecture"], features, variables
+from vllm_weft import settings
+from vllm_weft.selection.plan import get_plan
+from vllm_weft.selection.source_hash import describe_cpu_target, hash_sources
 
 
 def compute_fingerprint() -> str:
     values = {
         name: setting.get() for name, setting in settings.ALL.items() if setting.affects_graph
     }
-    sources = "".join(map(_hash_sources, (PACKAGE, *_find_extension_sources())))
-    return hashlib.sha256(f"{sources}{values!r}{_describe_cpu_target()}".encode()).hexdigest()
+    decisions = plan.describe_decisions() if (plan := get_plan()) else None
+    factors = hash_sources(), values, decisions, describe_cpu_target()
+    return hashlib.sha256(repr(factors).encode()).hexdigest()

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from vllm_weft import extensions, settings
 from vllm_weft.compilation import passes
 from vllm_weft.compilation.base import Pass, Stage
-from vllm_weft.selection.plan import LAYER_KERNELS
+from vllm_weft.selection.feature import Kind
+from vllm_weft.selection.features import FEATURES, list_features
 
 
 class PassInfo(NamedTuple):
@@ -38,7 +39,7 @@ def load_pass_classes() -> tuple[type[Pass], ...]:
     for entry in extensions.get_entry_points(extensions.PASSES):
         if not _is_pass(added := extensions.load(entry)):
             raise extensions.ExtensionError(entry, "is not a Pass with a name and a stage")
-        if added.name in ("none", *(info.name for info in describe_passes(classes))):
+        if added.name in ("none", *FEATURES, *(info.name for info in describe_passes(classes))):
             raise extensions.ExtensionError(entry, f"has the name {added.name!r}, which is taken")
         if not re.fullmatch("[a-z0-9_]+", added.name):
             raise extensions.ExtensionError(entry, "needs a name of a-z, 0-9 and _ alone")
@@ -49,7 +50,7 @@ def load_pass_classes() -> tuple[type[Pass], ...]:
 def describe_passes(classes: Iterable[type[Pass]]) -> list[PassInfo]:
     """The layer kernels, followed by `classes`."""
     graph_passes = (PassInfo(cls.name, cls.stage, cls.is_timed) for cls in classes)
-    return [*map(PassInfo, LAYER_KERNELS), *graph_passes]
+    return [*(PassInfo(feature.name) for feature in list_features(Kind.LAYER)), *graph_passes]
 
 
 def get_known_passes() -> list[PassInfo]:

@@ -9,46 +9,67 @@ from vllm_weft import settings
 from vllm_weft.compilation import graph_diff, pass_registry
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.selection.compiler import get_custom_compiler_platform, get_uncompiled_reason
-from vllm_weft.selection.ranges import Selection, apply_settings, disable_range, is_forced
+from vllm_weft.selection.feature import Kind
+from vllm_weft.selection.features import get_or_resolve_plan, resolve_selection
+from vllm_weft.selection.plan import KernelPlan
+from vllm_weft.selection.ranges import Selection, is_forced
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
 
 class Pipeline:
-    def __init__(self, config: "VllmConfig", classes: Iterable[type[Pass]] | None = None) -> None:
-        self.config = config
+    def __init__(
+        self,
+        config: "VllmConfig",
+        classes: Iterable[type[Pass]] | None = None,
+        plan: KernelPlan | None = None,
+    ) -> None:
+        """`plan` is by default the worker's."""
+        self.config, self.plan = config, plan or get_or_resolve_plan(config)
         classes = classes or pass_registry.load_pass_classes()
         if platform := get_custom_compiler_platform():
             classes = map(platform.adapt_pass, classes)
         classes = sorted(classes, key=lambda cls: (cls.stage, cls.order, cls.name))
         pass_registry.validate_pass_choices(pass_registry.describe_passes(classes))
         self.passes = {cls.name: cls(config, is_forced(cls.name)) for cls in classes}
-        self.selections = {name: self._select(pass_) for name, pass_ in self.passes.items()}
+        for pass_ in self.passes.values():
+            pass_.kernel_plan = self.plan
+        self.selections = {
+            name: self.plan.selections.get(name) or self._select_extension(pass_)
+            for name, pass_ in self.passes.items()
+        }
 
-    def _select(self, pass_: Pass) -> Selection:
-        reason = get_uncompiled_reason(self.config)
-        if reason:  # A cause that a setting would remove must not hide this one.
+    def _select_extension(self, pass_: Pass) -> Selection:
+        # A cause that a setting would remove must not hide that the model is not compiled.
+        if get_uncompiled_reason(self.config):
             pass_ = type(pass_)(self.config, True)
-        return apply_settings(pass_.name, lambda: disable_range(pass_.tokens(), reason))
+        return resolve_selection(pass_.name, Kind.PASS, self.config, pass_.tokens)
 
     def configure(self) -> None:
-        """Let each enabled pass adjust the config, and end compile ranges at its thresholds."""
-        endpoints: set[int] = set()
+        """Let each enabled pass adjust the config, before the workers start."""
         for name, tokens in self.selections.items():
-            if isinstance(tokens, str):
-                continue
-            self.passes[name].configure()
-            if self.passes[name].stage > Stage.WHOLE_GRAPH:
-                # vLLM drops an endpoint of 1, so the first range reaches 2 at least.
-                endpoints.update(max(end, 2) for end in (tokens.start - 1, tokens.end) if end)
-        compilation = self.config.compilation_config
+            if isinstance(tokens, Tokens):
+                self.passes[name].configure()
+        inductor = self.config.compilation_config.inductor_compile_config
         for name, setting in settings.INDUCTOR.items():
             if (limit := setting.get()) is not None:
-                compilation.inductor_compile_config.setdefault(name, limit)
-        if endpoints:
-            endpoints.update(compilation.compile_ranges_endpoints or ())
-            compilation.compile_ranges_endpoints = sorted(endpoints)
+                inductor.setdefault(name, limit)
+
+    def split_compile_ranges(self) -> None:
+        """End compile ranges at the passes' thresholds. vLLM reads them only in its workers."""
+        endpoints = {
+            # vLLM drops an endpoint of 1, so the first range reaches 2 at least.
+            max(end, 2)
+            for name, tokens in self.selections.items()
+            if isinstance(tokens, Tokens) and self.passes[name].stage > Stage.WHOLE_GRAPH
+            for end in (tokens.start - 1, tokens.end)
+            if end
+        }
+        compilation = self.config.compilation_config
+        if existing := compilation.compile_ranges_endpoints:
+            added = (end for end in endpoints if end < max(existing))
+            compilation.compile_ranges_endpoints = sorted({*existing, *added})
 
     def get_disabled_reason(self, name: str, tokens: Tokens) -> str | None:
         """Why a pass does not run in a compile range, or None if it does."""

@@ -12,7 +12,7 @@ from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.pipeline import Pipeline
 from vllm_weft.report import report_cache
 from vllm_weft.report.records import ReportRecord, create_record, create_skipped_record
-from vllm_weft.selection.compiler import get_max_captured_tokens, is_compiling_captured_range
+from vllm_weft.selection.compiler import compiling_range
 
 UNRECORDED = "it came from the compile cache, which has no record of what the passes did"
 
@@ -60,19 +60,16 @@ class Session:
         for pass_ in self.pipeline.get_active_passes(tokens):
             graph = pass_.adapt(graph)
         subgraph = Subgraph(self.pipeline, tokens, graph)
-        is_captured = Tokens(1, get_max_captured_tokens(self.pipeline.config)).covers(tokens)
         with contextlib.ExitStack() as stack:
             stack.callback(current_subgraph.reset, current_subgraph.set(subgraph))
-            stack.callback(
-                is_compiling_captured_range.reset, is_compiling_captured_range.set(is_captured)
-            )
+            stack.callback(compiling_range.reset, compiling_range.set(tokens))
             yield subgraph
         outcomes = subgraph.outcomes
         self.has_compiled |= outcomes is not None
         if subgraph.cache_key and outcomes is None:
             outcomes = report_cache.load_outcomes(subgraph.cache_key)
         elif subgraph.cache_key:
-            report_cache.save(subgraph.cache_key, outcomes)
+            report_cache.save_record(subgraph.cache_key, outcomes)
         if outcomes is None:
             self.incomplete_ranges.add(tokens)
         totals = self.range_outcomes.setdefault(tokens, defaultdict(Outcome))

@@ -1,68 +1,57 @@
 """Registers the kernels with vLLM's IR ops as the provider `weft`."""
 
-import functools
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
-from vllm.forward_context import get_forward_context, is_forward_context_available
 
 from vllm_weft.compat.inductor import FakeTensor
-from vllm_weft.ops.registry import get_backend_choices
 from vllm_weft.ops.rms_norm import add_rms_norm_, npu_add_rms_norm_bias, rms_norm
 from vllm_weft.ops.rotary_embedding import rotary_embedding, rotated
-from vllm_weft.selection.compiler import (
-    IS_CAPTURED_SIZE,
-    get_uncompiled_reason,
-    is_compiling_captured_range,
-)
-from vllm_weft.selection.defaults import get_architecture_reason, get_batch_invariance_reason
+from vllm_weft.report.records import Tokens
+from vllm_weft.selection.compiler import compiling_range
+from vllm_weft.selection.feature import Kind
+from vllm_weft.selection.features import list_features
+from vllm_weft.selection.features.probing import PROVIDER
+from vllm_weft.selection.features.providers import describe_norm, describe_rotary
+from vllm_weft.selection.plan import KernelPlan
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
     from vllm.config.kernel import IrOpPriorityConfig
 
-PROVIDER = "weft"
-# vLLM's IR ops, and the op that decides whether each has a kernel.
-PROVIDED_OPS = {
-    "rms_norm": rms_norm,
-    "fused_add_rms_norm": add_rms_norm_,
-    "rotary_embedding": rotary_embedding,
-    "rotary_embedding_query_only": rotary_embedding,
-}
-# From this many elements, a kernel runs for longer than its launch overhead.
-_MIN_UNCAPTURED_ELEMENTS = 32 << 20
+_NORM, _ADD_NORM, _ROTARY = "rms_norm", "fused_add_rms_norm", "rotary_embedding"
+# For each enabled feature, its range for each shape; None if it takes every call.
+_ranges: dict[str, dict[str, Tokens] | None] = {}
 
 
-@functools.cache
-def _has_explicit_backend(op: str) -> bool:
-    choices = get_backend_choices()
-    return choices.get(op, choices.get("", "auto")) != "auto"
+def bind_kernels(plan: KernelPlan | None) -> None:
+    """Without a `plan`, and before the first call, vLLM's own providers run."""
+    _ranges.clear()
+    for name in (feature.name for feature in list_features(Kind.PROVIDER)):
+        if plan and plan.is_enabled(name):
+            _ranges[name] = plan.get_enabled_shapes(name)
 
 
-def _is_captured_step() -> bool:
-    """True in the warm-up before a capture too, so that no kernel compiles during one."""
-    return is_forward_context_available() and bool(
-        get_forward_context().additional_kwargs.get(IS_CAPTURED_SIZE)
-    )
-
-
-def _is_profitable(op: str, x: Tensor, is_fusable_by_inductor: bool = False) -> bool:
-    """On a GPU, a Triton launch has more host overhead than vLLM's kernels or Inductor's."""
+def _is_selected(name: str, shape: str, x: Tensor, is_fusable_by_inductor: bool = False) -> bool:
     if x.is_cuda and torch.compiler.is_dynamo_compiling():  # Outside vLLM's own compiler.
         return False
-    if not x.is_cuda or _has_explicit_backend(op):
+    if (ranges := _ranges.get(name, {})) is None:
         return True
+    if (tokens := ranges.get(shape)) is None:
+        return False
     if not isinstance(x, FakeTensor):
-        return _is_captured_step() or x.numel() >= _MIN_UNCAPTURED_ELEMENTS
-    return is_compiling_captured_range.get() and not is_fusable_by_inductor
+        return tokens.covers(Tokens(x.shape[0], x.shape[0]))
+    compile_range = compiling_range.get()
+    is_fused = x.is_cuda and is_fusable_by_inductor
+    return compile_range is not None and tokens.covers(compile_range) and not is_fused
 
 
 def _supports_rms_norm(
     x: Tensor, weight: Tensor | None, epsilon: float, variance_size: int | None = None
 ) -> bool:
-    return variance_size is None and _is_profitable(rms_norm.name, x, is_fusable_by_inductor=True)
+    return variance_size is None and _is_selected(_NORM, describe_norm(x.shape[-1]), x, True)
 
 
 def _apply_rms_norm(
@@ -84,7 +73,7 @@ def _supports_add_norm(
     is_compatible = (
         variance_size is None and x.shape == x_residual.shape and x.dtype == x_residual.dtype
     )
-    return is_compatible and _is_profitable(add_rms_norm_.name, x, is_computed)
+    return is_compatible and _is_selected(_ADD_NORM, describe_norm(x.shape[-1]), x, is_computed)
 
 
 def _apply_add_norm_in_place(
@@ -125,7 +114,7 @@ def _supports_rotary(
     return (
         is_plain
         and is_token_major
-        and _is_profitable(rotary_embedding.name, query, query.is_contiguous())
+        and _is_selected(_ROTARY, describe_rotary(head_size), query, query.is_contiguous())
     )
 
 
@@ -200,22 +189,11 @@ def register_providers() -> None:
 def prioritize_provider(
     priority: "IrOpPriorityConfig", config: "VllmConfig"
 ) -> "IrOpPriorityConfig":
-    """Put `weft` first for each op that has a kernel. The user's providers stay before it."""
-    device = config.device_config.device_type
-    # Inductor fuses a norm with the quantization after it, and vLLM's passes look for that pair.
-    fuses_quantization = (
-        device == "cuda" and config.quant_config and not get_uncompiled_reason(config)
-    )
-    if get_batch_invariance_reason() or fuses_quantization:
-        return priority
-    provided = {name for name, op in PROVIDED_OPS.items() if op.backend(device) != "reference"}
-    if device == "cuda" and get_architecture_reason():
-        provided = {name for name in provided if _has_explicit_backend(PROVIDED_OPS[name].name)}
-    if (
-        device == "cuda"
-        and not get_uncompiled_reason(config)
-        and not _has_explicit_backend(rms_norm.name)
-    ):
-        # It would never be selected, and any provider here makes vLLM enable more passes.
-        provided.discard("rms_norm")
-    return replace(priority, **{name: [PROVIDER, *getattr(priority, name)] for name in provided})
+    """Put `weft` first for each op that is a candidate. The user's providers stay before it."""
+    names = [
+        feature.name
+        for feature in list_features(Kind.PROVIDER)
+        if isinstance(feature.select(config, feature.is_forced()), Tokens)
+    ]
+    names += ["rotary_embedding_query_only"] * (_ROTARY in names)
+    return replace(priority, **{name: [PROVIDER, *getattr(priority, name)] for name in names})

@@ -1,4 +1,4 @@
-"""Ops that look up their layer by name at run time. Passes insert them; warm starts need them."""
+"""Ops that find their layer or their kernel at run time. Passes insert them for warm starts too."""
 
 import functools
 from collections.abc import Sequence
@@ -13,8 +13,11 @@ from vllm.utils.torch_utils import LayerNameType, direct_register_custom_op
 from vllm_weft.compat.vllm_layers import get_kv_scales, resolve_layer_name
 from vllm_weft.layers.interfaces import SupportsFusedNorm
 from vllm_weft.ops.attention_prologue import attention_prologue
+from vllm_weft.ops.norm_linear import norm_linear
 from vllm_weft.ops.registry import LIBRARY
+from vllm_weft.ops.rms_norm import npu_add_rms_norm_bias, rms_norm
 from vllm_weft.ops.rms_norm_fp8 import FP8
+from vllm_weft.selection.features.few_token_linear import run_vllm_projection
 
 
 def layer_prologue(
@@ -78,6 +81,31 @@ def layer_moe_norm(
     return layer.forward_with_norm(x, logits, residual, gamma, epsilon)
 
 
+def layer_linear(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    activation: str | None,
+    epsilon: float | None,
+    gamma: Tensor | None,
+    residual: Tensor | None,
+    return_norm: bool,
+    min_tokens: int,
+    max_tokens: int,
+) -> list[Tensor]:
+    """`norm_linear` from `min_tokens` to `max_tokens`, and otherwise cuBLAS after the norm."""
+    if min_tokens <= x.shape[0] <= max_tokens:
+        norm_args = epsilon, gamma, residual, return_norm
+        return norm_linear(x, weight, bias, activation, *norm_args, True)
+    extra_outputs = []
+    if epsilon is not None and residual is not None:
+        x, _, residual_out = npu_add_rms_norm_bias(x, residual, gamma, None, epsilon)
+        extra_outputs.append(residual_out)
+    elif epsilon is not None:
+        x = rms_norm(x, gamma, epsilon)
+    return [run_vllm_projection(x, weight, bias, activation), *extra_outputs, *[x] * return_norm]
+
+
 def _fake_layer_moe_norm(x: Tensor, *_: Any) -> list[Tensor]:
     return [x.new_empty(x.shape), x.new_empty(x.shape)]
 
@@ -86,6 +114,7 @@ def _fake_layer_moe_norm(x: Tensor, *_: Any) -> list[Tensor]:
 def register_ops() -> None:
     for function, mutates, fake in (
         (layer_prologue, ["query_out"], lambda *_: None),
+        (layer_linear, [], lambda *args: norm_linear(*args[:-2])),
         (layer_moe_norm, [], _fake_layer_moe_norm),
     ):
         direct_register_custom_op(

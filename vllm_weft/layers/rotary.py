@@ -1,34 +1,26 @@
 """M-RoPE as one op, which the attention prologue can fuse."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.rotary_embedding.mrope import MRotaryEmbedding
 
 from vllm_weft.compat import vllm_layers
-from vllm_weft.layers.registry import replace_layer
 from vllm_weft.ops.rotary_embedding import rotated
-from vllm_weft.report.records import Tokens
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.features.attention_prologue import AttentionPrologue
+from vllm_weft.selection.plan import KernelPlan
 
 
-class WeftMRotaryEmbedding(MRotaryEmbedding):
-    """Builds vLLM's own class, with M-RoPE as one op if `attention_prologue` is enabled.
-
-    vLLM enables its fused attention input by `type(rope) is MRotaryEmbedding`, so no instance of
-    this subclass may remain.
-    """
-
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        self.__class__ = MRotaryEmbedding
-        MRotaryEmbedding.__init__(self, *args, **kwargs)
+def bind_kernels(modules: Iterable[Any], plan: KernelPlan) -> None:
+    """Not by a subclass: vLLM enables its fused attention input by the layer's exact type."""
+    for rope in modules if plan.is_enabled(AttentionPrologue.name) else ():
         if (
-            vllm_layers.uses_forward_native(self)
-            and len(self.mrope_section or ()) == 3
-            and isinstance(select_kernels(get_current_vllm_config()).attention_prologue, Tokens)
+            type(rope) is MRotaryEmbedding
+            and vllm_layers.uses_forward_native(rope)
+            and len(rope.mrope_section or ()) == 3
         ):
-            vllm_layers.set_forward_method(self, _apply_mrope)
+            vllm_layers.set_forward_method(rope, _apply_mrope)
 
 
 def _apply_mrope(
@@ -51,7 +43,3 @@ def _apply_mrope(
         rope.mrope_interleaved,
     )
     return query, key
-
-
-def register_layers() -> None:
-    replace_layer(MRotaryEmbedding, WeftMRotaryEmbedding)

@@ -6,6 +6,7 @@ from torch import Tensor, bfloat16, cuda, device, dtype, float16, float32, int32
 
 KERNEL_DTYPES = (bfloat16, float16, float32)
 INDEX_DTYPES = (int32, int64)
+FP8_CAPABILITY = 8, 9
 NO_FP8_REASON = "Triton writes FP8 only from compute capability 8.9"
 
 
@@ -66,6 +67,6 @@ def get_unsupported_tensor_reason(*tensors: Tensor | None) -> str | None:
 @functools.cache
 def get_unsupported_fp8_reason(tensor_device: device) -> str | None:
     """Why no kernel writes FP8 on `tensor_device`, or None."""
-    if tensor_device.type == "cuda" and cuda.get_device_capability(tensor_device) < (8, 9):
+    if tensor_device.type == "cuda" and cuda.get_device_capability(tensor_device) < FP8_CAPABILITY:
         return NO_FP8_REASON
     return None

@@ -11,9 +11,9 @@ from torch.autograd.graph import increment_version
 from vllm_weft import settings
 from vllm_weft.compat.torch_library import OpOverload, get_schema_arguments
 from vllm_weft.ops import backend_registry, checks
+from vllm_weft.ops.aliasing import AliasingCheck
 from vllm_weft.ops.backend_registry import REFERENCE
 from vllm_weft.ops.implementation import Implementation
-from vllm_weft.ops.overlap import OverlapCheck
 from vllm_weft.ops.samples import Sample
 
 LIBRARY = torch.library.Library("weft", "FRAGMENT")
@@ -35,7 +35,7 @@ class Op:
     reason, and the reference runs.
     `launch(kernels, *args)` allocates the outputs and calls a backend's module to fill them.
     `samples` are named inputs for tests and benchmarks.
-    `mutates` names the arguments that it writes. If one overlaps another argument the reference
+    `mutates` names the arguments that it writes. If one aliases another argument the reference
     runs, unless it is identical to the input that `may_alias` names for it.
     `max_tokens` is the largest token count that `check` accepts for a kernel, if there is one.
     """
@@ -76,18 +76,18 @@ class Op:
         self.mutated_indices = [self.tensor_indices[name] for name in mutates]
         self.may_alias = may_alias
         if mutates:
-            check_overlap = OverlapCheck(self.tensor_indices, mutates, may_alias)
+            check_aliasing = AliasingCheck(self.tensor_indices, mutates, may_alias)
 
-            def check_with_overlap(*args: Any) -> str | None:
+            def check_with_aliasing(*args: Any) -> str | None:
                 reason = check(*args)
-                return check_overlap(args) or reason
+                return check_aliasing(args) or reason
 
-            self.check = check_with_overlap
+            self.check = check_with_aliasing
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.overload(*args, **kwargs)
 
-    def backend(self, device_type: str) -> str:
+    def get_backend(self, device_type: str) -> str:
         """The name of the backend that runs this op on `device_type`."""
         choices = get_backend_choices()
         choice = choices.get(self.name, choices.get("", "auto"))
@@ -107,7 +107,7 @@ class Op:
     def kernels(self, device_type: str) -> ModuleType | None:
         """That backend's module, chosen at first use; None for the reference."""
         if device_type not in self._kernels:
-            name = self.backend(device_type)
+            name = self.get_backend(device_type)
             self._kernels[device_type] = (
                 None if name == REFERENCE else backend_registry.load_kernels(name, self.file)
             )
@@ -151,6 +151,17 @@ class Op:
         device_type = args[min(self.tensor_indices.values())].device.type
         implementation = self.select_implementation(self.get_implementations(device_type), args)
         return lambda *args: self._run(implementation, self.fill_defaults(args))
+
+    def bind_lazily(self) -> Callable[..., Any]:
+        """Like `bind`, on the arguments of the first call."""
+        run = None
+
+        def call(*args: Any) -> Any:
+            nonlocal run
+            run = run or self.bind(*args)
+            return run(*args)
+
+        return call
 
     def run_with(self, kernels: ModuleType | None, *args: Any) -> Any:
         """Run on the given backend's module, bypassing PyTorch's dispatcher."""

@@ -69,7 +69,9 @@ class PackedWeight(NamedTuple):
         return *shape[:-1], *(size * self.format.pack_factor for size in shape[-1:])
 
     def select_expert(self, index: int) -> "PackedWeight":
-        scale, bias = (None if each is None else each[index] for each in (self.scale, self.bias))
+        scale, bias = (
+            None if tensor is None else tensor[index] for tensor in (self.scale, self.bias)
+        )
         return self._replace(values=self.values[index], scale=scale, bias=bias)
 
     def dequantize(self) -> Tensor:

@@ -41,6 +41,7 @@ def register() -> None:
     environment.extend_cache_key()
     importlib.import_module("vllm_weft.ops")
     current_platform.register_layers()
+    importlib.import_module("vllm_weft.plugin.worker_setup").install_hook()
     with log_errors("set up its status and error reporting"):
         environment.unwrap_config_errors(current_platform)
         engine_status.register_utilities()

@@ -18,10 +18,9 @@ class WeftPlatform(Platform):
     @classmethod
     def register_layers(cls) -> None:
         """Register the layer replacements and their ops in this process. Idempotent."""
-        from vllm_weft.layers import layer_ops, rotary
+        from vllm_weft.layers import layer_ops
 
         layer_ops.register_ops()
-        rotary.register_layers()
 
     @classmethod
     def configure_platform(cls, vllm_config: "VllmConfig") -> None:
@@ -32,11 +31,14 @@ class WeftPlatform(Platform):
     def check_and_update_config(cls, vllm_config: "VllmConfig") -> None:
         from vllm_weft.compilation.pipeline import Pipeline
         from vllm_weft.ops.registry import get_backend_choices
+        from vllm_weft.selection.calibration.plan_file import load_pinned_plan
+        from vllm_weft.selection.features import resolve_plan
 
         settings.validate()
         get_backend_choices()
+        load_pinned_plan()
         cls.configure_platform(vllm_config)
-        Pipeline(vllm_config).configure()
+        Pipeline(vllm_config, plan=resolve_plan(vllm_config)).configure()
         with log_errors("set up its metrics"):
             from vllm_weft.plugin import engine_status, metrics
 
@@ -69,7 +71,7 @@ class WeftPlatform(Platform):
     @classmethod
     def update_block_size_for_backend(cls, vllm_config: "VllmConfig") -> None:
         # The one hook that vLLM calls in each worker once the model is loaded.
-        from vllm_weft.plugin.load_report import write_load_report
+        from vllm_weft.plugin.worker_setup import set_up_model
 
         super().update_block_size_for_backend(vllm_config)
-        write_load_report(vllm_config)
+        set_up_model(vllm_config)

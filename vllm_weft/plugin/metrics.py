@@ -40,6 +40,12 @@ class Metrics:
         self._fallbacks = create(
             Gauge, "fallbacks", "Layers or graph nodes that fall back to vLLM.", "feature", "reason"
         )
+        self._speedups = create(
+            Gauge,
+            "calibrated_speedup",
+            "vLLM's time divided by the feature's, as calibration measured them.",
+            *("feature", "shape", "token_count"),
+        )
         self._steps = create(Counter, "steps", "Engine steps that ran the model.")
         self._feature_steps = create(
             Counter, "feature_steps", "Steps with a token count in the feature's range.", "feature"
@@ -48,6 +54,10 @@ class Metrics:
 
     def record_status(self, engine: EngineLabels, status: dict[str, Any]) -> None:
         self._info.labels(*engine, status["version"], status["platform"], status["kernels"]).set(1)
+        for name, shapes in status["speedups"].items():
+            for shape, speedups in shapes.items():
+                for token_count, speedup in speedups.items():
+                    self._speedups.labels(*engine, name, shape, token_count).set(speedup)
         features = summarize_records(status["records"])
         for feature in features:
             for tokens in feature.ranges:

@@ -1,6 +1,7 @@
 """Token ranges, pass outcomes, and the report record that joins them."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -86,3 +87,10 @@ def create_record(name: str, tokens: Tokens, outcome: Outcome, default_reason: s
 
 def create_skipped_record(name: str, tokens: Tokens, reason: str) -> ReportRecord:
     return create_record(name, tokens, Outcome(), reason)
+
+
+def format_speedups(speedups: Sequence[float]) -> str:
+    """The lowest and the highest, as in "0.68x to 1.12x"."""
+    return " to ".join(
+        dict.fromkeys(f"{speedup:.2f}x" for speedup in (min(speedups), max(speedups)))
+    )

@@ -24,6 +24,8 @@ class WorkerStatus:
     # What runs outside the passes and layer kernels, in words.
     kernels: str = ""
     records: list[ReportRecord] = field(default_factory=list)
+    # What calibration measured, by feature, layer shape and token count.
+    speedups: dict[str, dict[str, dict[str, float]]] = field(default_factory=dict)
 
 
 status = WorkerStatus()
@@ -42,6 +44,9 @@ def write_records(
     dp_rank = config.parallel_config.data_parallel_index
     header = {"rank": rank, "dp_rank": dp_rank, "model": model, "cached": cached}
     records = [header | record for record in records]
+    for record in records:
+        if speedups := status.speedups.get(record["pass"]):
+            record["speedups"] = speedups
     status.records += records
     if path := settings.REPORT.get():
         # One appending write, so that the lines of several ranks never interleave.
@@ -54,14 +59,16 @@ def write_records(
 
 def _format_status(model: str) -> str:
     features = summarize_records(record for record in status.records if record["model"] == model)
-    active = [f"{each.label} for {each.format_ranges()}" for each in features if each.ranges]
+    active = [
+        f"{feature.label} for {feature.format_ranges()}" for feature in features if feature.ranges
+    ]
     parts = [
         f"vllm-weft {status.version} on {status.platform}",
         f"Kernels: {status.kernels}",
         f"Active: {', '.join(active) or 'no pass or layer kernel'}",
     ]
-    if labels := [each.label for each in features if each.is_unknown]:
+    if labels := [feature.label for feature in features if feature.is_unknown]:
         parts.append(f"Not recorded in the compile cache: {', '.join(labels)}")
-    if labels := [each.label for each in features if each.fallbacks]:
+    if labels := [feature.label for feature in features if feature.fallbacks]:
         parts.append(f"With fallbacks to vLLM: {', '.join(labels)}")
     return ". ".join([*parts, "`vllm-weft explain` gives the reasons."])

@@ -1,1 +1,1 @@
-"""Decides which kernels run for which token counts. `plan.select_kernels` is the entry point."""
+"""Decides which kernels and passes run for which token counts. `plan.get_plan` is the result."""

@@ -4,22 +4,29 @@ import abc
 import os
 import shutil
 import sysconfig
+from collections.abc import Callable
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
+
+from vllm_weft.report.records import Tokens
+from vllm_weft.selection.ranges import Selection
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
 
-# True while a subgraph compiles for a range that replays entirely from CUDA graphs.
-is_compiling_captured_range = ContextVar("is_compiling_captured_range", default=False)
-# A key of `ForwardContext.additional_kwargs`: whether the step's token count has a CUDA graph.
-IS_CAPTURED_SIZE = "weft_is_captured_size"
+# While a subgraph compiles, the token range that it is for.
+compiling_range: ContextVar[Tokens | None] = ContextVar("compiling_range", default=None)
 
 
 class CustomCompilerPlatform(abc.ABC):
     """Base of a platform that has its own compiler instead of Inductor, and its own layers."""
 
-    no_kernel_reason: ClassVar[str]
+    @classmethod
+    @abc.abstractmethod
+    def adapt_selection(
+        cls, name: str, config: "VllmConfig", select: Callable[[], Selection]
+    ) -> Selection:
+        """A feature's candidate range here. `select` gives the one of other platforms."""
 
     @classmethod
     @abc.abstractmethod

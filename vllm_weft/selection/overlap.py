@@ -1,74 +1,9 @@
-"""When collectives overlap with compute, and in how many token chunks."""
+"""Whether an MoE layer can run in token chunks."""
 
 from typing import TYPE_CHECKING
 
-from vllm_weft import settings
-from vllm_weft.report.records import Tokens
-from vllm_weft.selection.ranges import Selection, apply_settings, is_forced
-
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
-
-NAME = "collective_overlap"
-DEFAULT_MIN_TOKENS = 512
-SINGLE_RANK_REASON = "there is one tensor-parallel rank"
-
-
-def get_fixed_collectives_reason(config: "VllmConfig") -> str | None:
-    """Why no pass may rewrite the tensor-parallel collectives, or None."""
-    from vllm import envs
-
-    if config.parallel_config.tensor_parallel_size == 1:
-        return SINGLE_RANK_REASON
-    if envs.VLLM_BATCH_INVARIANT:
-        return "batch-invariant mode needs one order of summation for every token count"
-    if config.parallel_config.use_ubatching:
-        return "microbatching overlaps its work with vLLM's own all-reduce"
-    return None
-
-
-def select_overlap(config: "VllmConfig", forced: bool) -> Selection:
-    if reason := get_fixed_collectives_reason(config):
-        return reason
-    if start := settings.OVERLAP_MIN_TOKENS.get() or (2 if forced else None):
-        requested_start, _ = settings.RANGES.get().get(NAME, (start, None))
-        return _get_profiling_reason(config, max(start, requested_start)) or Tokens(start)
-    if reason := _get_default_off_reason(config):
-        return f"{reason}; {settings.OVERLAP_MIN_TOKENS.name} turns it on"
-    return Tokens(DEFAULT_MIN_TOKENS)
-
-
-def _get_profiling_reason(config: "VllmConfig", start: int) -> str | None:
-    """On a GPU, vLLM sizes activation memory and the MoE workspace on the largest batch alone."""
-    max_tokens = config.scheduler_config.max_num_batched_tokens
-    chunk_size = max_tokens // get_num_chunks(config)
-    if config.device_config.device_type == "cpu" or not chunk_size < start - 1 < max_tokens:
-        return None
-    return (
-        f"vLLM would reserve memory for chunks of {chunk_size} tokens, too little for an unchunked "
-        f"step of {start - 1}; raise --max-num-batched-tokens or lower the threshold"
-    )
-
-
-def _get_default_off_reason(config: "VllmConfig") -> str | None:
-    parallel = config.parallel_config
-    if config.device_config.device_type != "cpu":
-        return "it has not been timed on GPUs"
-    if parallel.data_parallel_size > 1:
-        return "it has not been timed with data parallelism"
-    if parallel.local_world_size % parallel.tensor_parallel_size == 0:
-        return "on one host the cores that compute also copy the data"
-    return None
-
-
-def is_overlap_active(config: "VllmConfig", compile_range: Tokens) -> bool:
-    selection = apply_settings(NAME, lambda: select_overlap(config, is_forced(NAME)))
-    return isinstance(selection, Tokens) and selection.covers(compile_range)
-
-
-def get_num_chunks(config: "VllmConfig") -> int:
-    """More chunks leave less of a collective exposed, but each reads the weights again."""
-    return 4 if config.device_config.device_type == "cpu" else 2
 
 
 def get_unchunked_moe_reason(config: "VllmConfig") -> str | None:

@@ -1,87 +1,89 @@
 """The kernel plan: the one decision that layers, passes and the report all read."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
-from vllm_weft.ops.experts import get_max_decode_tokens
 from vllm_weft.report.records import Tokens
-from vllm_weft.selection import compiler, defaults
-from vllm_weft.selection.ranges import (
-    Selection,
-    apply_settings,
-    disable_range,
-    is_forced,
-    restrict_range,
-)
+from vllm_weft.selection.ranges import Selection, restrict_range
 
-if TYPE_CHECKING:
-    from vllm.config import VllmConfig
+DEFAULT_VARIANT = "default"
 
-# The grouped kernels are faster from about this many tokens for each expert.
-MOE_PREFILL_MIN_TOKENS_PER_EXPERT = 128
-# Outside CUDA graphs they are faster sooner, since their launch overhead is far lower.
-MOE_PREFILL_MIN_TOKENS_PER_EXPERT_UNCAPTURED = 32
 
-# The features that layers run, compiled or not, with the reason to report if no layer has one.
-LAYER_KERNELS = {
-    "decode_attention": "no layer uses vLLM's FlashAttention backend",
-    "moe_decode": "the model has none of vLLM's standard MoE layers",
-    "moe_prefill": "the model has none of vLLM's standard MoE layers",
-    "cpu_graph": "no layer uses the plugin's CPU attention backend",
-}
+@dataclass(frozen=True)
+class ShapePlan:
+    """What calibration decided for one feature on one layer shape."""
+
+    selection: Selection
+    # The name of a launch configuration, or of a chunk count.
+    variant: str = DEFAULT_VARIANT
+    # vLLM's time divided by the feature's, for each token count that was timed.
+    speedups: Mapping[int, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
 class KernelPlan:
     """Each feature's token range or disabled reason, under its name in settings and the report."""
 
-    cpu_graph: Selection
-    decode_attention: Selection
-    moe_decode: Selection
-    moe_prefill: Selection
-    attention_prologue: Selection
-    few_token_linear: Selection
-    expert_sum_norm: Selection
-    norm_fp8: Selection
-    max_captured_tokens: int
+    selections: Mapping[str, Selection]
+    # For each feature that is decided by layer shape, the shapes that this model has.
+    shapes: Mapping[str, Mapping[str, ShapePlan]] = field(default_factory=dict)
 
-    def restrict_to_moe_shape(self, num_experts: int, top_k: int) -> "KernelPlan":
-        """The plan of one MoE layer, whose thresholds depend on the tokens that an expert gets."""
-        ratio = num_experts / top_k
-        uncaptured_start = max(
-            self.max_captured_tokens + 1, MOE_PREFILL_MIN_TOKENS_PER_EXPERT_UNCAPTURED * ratio
+    def is_enabled(self, name: str) -> bool:
+        return isinstance(self.selections[name], Tokens)
+
+    def get_range(self, name: str) -> Tokens:
+        """The range of a feature that is enabled."""
+        if isinstance(selection := self.selections[name], str):
+            raise KeyError(f"{name} is disabled: {selection}")
+        return selection
+
+    def get_shape_plan(self, name: str, shape: str) -> ShapePlan:
+        selection, shapes = self.selections[name], self.shapes.get(name)
+        if shapes is None:
+            return ShapePlan(selection)
+        reason = selection if isinstance(selection, str) else f"{shape} was not calibrated"
+        return shapes.get(shape, ShapePlan(reason))
+
+    def get_enabled_shapes(self, name: str) -> dict[str, Tokens] | None:
+        """The range of each shape on which the feature runs; None if shapes make no difference."""
+        if name not in self.shapes:
+            return None
+        selections = {shape: plan.selection for shape, plan in self.shapes[name].items()}
+        return {
+            shape: selection
+            for shape, selection in selections.items()
+            if isinstance(selection, Tokens)
+        }
+
+    def select_for_layer(self, name: str, shape: str, supported: Selection) -> Selection:
+        """The part of a layer's `supported` range in which the feature runs."""
+        if isinstance(supported, str):
+            return supported
+        return restrict_range(self.get_shape_plan(name, shape).selection, supported, shape)
+
+    def describe_decisions(self) -> str:
+        """For the compile cache's key: what runs, without reasons and measurements."""
+        ranges = {name: self.selections[name] for name in self.selections if self.is_enabled(name)}
+        shapes = sorted(
+            (name, shape, plan.selection, plan.variant)
+            for name, plans in self.shapes.items()
+            for shape, plan in plans.items()
+            if isinstance(plan.selection, Tokens)
         )
-        prefill = Tokens(int(min(MOE_PREFILL_MIN_TOKENS_PER_EXPERT * ratio, uncaptured_start)))
-        decode = Tokens(1, get_max_decode_tokens(num_experts, top_k))
-        source = f"a layer with num_experts={num_experts} and top_k={top_k}"
-        return replace(
-            self,
-            moe_decode=restrict_range(self.moe_decode, decode, source),
-            moe_prefill=restrict_range(self.moe_prefill, prefill, source),
-        )
+        return f"{ranges} {shapes}"
 
 
-def select_kernels(vllm_config: "VllmConfig") -> KernelPlan:
-    platform = compiler.get_custom_compiler_platform()
-    platform_reason = platform.no_kernel_reason if platform else None
-    uncompiled_reason = compiler.get_uncompiled_reason(vllm_config)
+_worker_plan: KernelPlan | None = None
 
-    def select(name: str, select_default: Callable[["VllmConfig", bool], Selection]) -> Selection:
-        def select_for_engine() -> Selection:
-            selection = platform_reason or select_default(vllm_config, is_forced(name))
-            return disable_range(selection, None if name in LAYER_KERNELS else uncompiled_reason)
 
-        return apply_settings(name, select_for_engine)
+def set_plan(plan: KernelPlan | None) -> None:
+    global _worker_plan
+    _worker_plan = plan
 
-    return KernelPlan(
-        cpu_graph=select("cpu_graph", defaults.select_cpu_graph),
-        decode_attention=select("decode_attention", defaults.select_decode_attention),
-        moe_decode=select("moe_decode", defaults.select_moe_decode),
-        moe_prefill=select("moe_prefill", defaults.select_moe_prefill),
-        attention_prologue=select("attention_prologue", defaults.select_attention_prologue),
-        few_token_linear=select("few_token_linear", defaults.select_few_token_linear),
-        expert_sum_norm=select("expert_sum_norm", defaults.select_expert_sum_norm),
-        norm_fp8=select("norm_fp8", defaults.select_norm_fp8),
-        max_captured_tokens=compiler.get_max_captured_tokens(vllm_config),
-    )
+
+def get_plan() -> KernelPlan | None:
+    """This worker's plan: its candidates while the model loads, and then the calibrated one.
+
+    None outside a worker.
+    """
+    return _worker_plan

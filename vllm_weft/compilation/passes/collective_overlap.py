@@ -8,17 +8,15 @@ from vllm_weft.compilation.overlap.plan import plan_chunks
 from vllm_weft.compilation.overlap.rewrite import ChunkRewriter
 from vllm_weft.compilation.sharding.traffic import count_traffic
 from vllm_weft.selection import overlap
+from vllm_weft.selection.features.collectives import get_num_chunks
 
 
 class CollectiveOverlap(Pass):
-    name = overlap.NAME
+    name = "collective_overlap"
     stage = Stage.BEFORE_VLLM
     # After sequence parallelism, whose collectives it also overlaps.
     order = 5
     no_match = "the graph has no tensor-parallel all-reduce"
-
-    def tokens(self) -> Tokens | str:
-        return overlap.select_overlap(self.config, self.forced)
 
     def key(self) -> str:
         tp_size = self.config.parallel_config.tensor_parallel_size
@@ -28,7 +26,7 @@ class CollectiveOverlap(Pass):
         return overlap_collectives(
             graph,
             self.config.parallel_config.tensor_parallel_size,
-            overlap.get_num_chunks(self.config),
+            get_num_chunks(self.config, self.kernel_plan),
             overlap.get_unchunked_moe_reason(self.config),
         )
 

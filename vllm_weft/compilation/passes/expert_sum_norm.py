@@ -1,7 +1,6 @@
 """Fuses the sum over a token's experts with the add-norm that follows the MoE layer."""
 
 import operator
-from typing import Any
 
 import torch
 from torch import fx
@@ -10,7 +9,7 @@ from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.fusion import aten as find
 from vllm_weft.compilation.graphs import get_fake_value, insert_call
 from vllm_weft.layers.interfaces import SupportsFusedNorm
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.ranges import Selection
 
 
 class ExpertSumNorm(Pass):
@@ -19,28 +18,32 @@ class ExpertSumNorm(Pass):
     is_fusion = True
     no_match = "the graph has no MoE layer without shared experts"
 
-    def tokens(self) -> Tokens | str:
-        return select_kernels(self.config).expert_sum_norm
-
-    def _get_moe_layers(self) -> list[Any]:
+    def _get_layer_selections(self) -> list[Selection]:
         compilation = self.config.compilation_config
-        return [compilation.static_forward_context[n] for n in compilation.static_all_moe_layers]
+        layers = (compilation.static_forward_context[n] for n in compilation.static_all_moe_layers)
+        return [
+            layer.fused_norm_selection
+            if isinstance(layer, SupportsFusedNorm)
+            else "some MoE layers do not run moe_prefill"
+            for layer in layers
+        ]
 
-    def _supports_all_layers(self) -> bool:
-        return all(
-            isinstance(layer, SupportsFusedNorm) and layer.prefill_range
-            for layer in self._get_moe_layers()
+    def _get_layer_reason(self) -> str | None:
+        """Identical layers share compiled code, so the pass needs all of them."""
+        return next(
+            (selection for selection in self._get_layer_selections() if isinstance(selection, str)),
+            None,
         )
 
     def get_launch_range(self) -> Tokens | str:
         """The fused kernel is the last step of `moe_prefill`, so it has that range."""
-        selections = [layer.select_fused_norm() for layer in self._get_moe_layers()]
-        if not (ranges := [each for each in selections if isinstance(each, Tokens)]):
-            return "; ".join(dict.fromkeys(selections))
-        return min(ranges, key=lambda tokens: tokens.start)
+        ranges = (
+            selection for selection in self._get_layer_selections() if isinstance(selection, Tokens)
+        )
+        return self._get_layer_reason() or min(ranges, key=lambda tokens: tokens.start)
 
     def key(self) -> str:
-        return f"{self.name} {self._supports_all_layers()}"
+        return f"{self.name} {self._get_layer_reason()}"
 
     def rewrite(self, graph: fx.Graph, tokens: Tokens) -> Outcome:
         outcome = Outcome()
@@ -49,8 +52,8 @@ class ExpertSumNorm(Pass):
             if node.args[0] is not torch.ops.vllm.moe_forward.default:
                 continue
             norm = _find_following_norm(node)
-            if not self._supports_all_layers():
-                outcome.leave("some MoE layers do not run moe_prefill")
+            if reason := self._get_layer_reason():
+                outcome.leave(reason)
             elif norm is None:
                 outcome.leave("no add-norm directly follows the layer")
             else:

@@ -9,8 +9,8 @@ from torch import fx
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.fusion import aten as find
 from vllm_weft.compilation.graphs import get_fake_value, insert_call
-from vllm_weft.selection.defaults import MAX_DECODE_TOKENS
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.features.few_token_linear import describe_weight
+from vllm_weft.selection.features.requirements import MAX_DECODE_TOKENS
 
 aten = torch.ops.aten
 
@@ -70,8 +70,10 @@ class FewTokenLinear(Pass):
     is_fusion = True
     no_match = "the graph has no unquantized projection"
 
-    def tokens(self) -> Tokens | str:
-        return select_kernels(self.config).few_token_linear
+    def get_launch_range(self) -> Tokens | str:
+        ranges = list((self.kernel_plan.get_enabled_shapes(self.name) or {}).values())
+        ends = [tokens.end or MAX_DECODE_TOKENS for tokens in ranges]
+        return Tokens(min(tokens.start for tokens in ranges), max(ends)) if ranges else Tokens()
 
     def rewrite(self, graph: fx.Graph, tokens: Tokens) -> Outcome:
         outcome = Outcome()
@@ -81,15 +83,34 @@ class FewTokenLinear(Pass):
             weight = _find_weight(node.args[-1])
             if reason := _get_unsupported_reason(node, weight):
                 outcome.leave(reason)
-            else:
-                assert weight is not None
-                self._replace_with_fused_op(node, weight, outcome, tokens)
-                graph.eliminate_dead_code()
+                continue
+            assert weight is not None
+            shape = describe_weight(get_fake_value(weight))
+            selection = self.kernel_plan.select_for_layer(self.name, shape, tokens)
+            if isinstance(selection, str):
+                outcome.leave(selection)
+                continue
+            if selection != tokens:
+                outcome.leave(self._describe_partial_range(shape, selection))
+            self._replace_with_fused_op(node, weight, outcome, tokens, selection)
+            graph.eliminate_dead_code()
         return outcome
 
+    def _describe_partial_range(self, shape: str, selection: Tokens) -> str:
+        speedups = self.kernel_plan.get_shape_plan(self.name, shape).speedups
+        losses = [x for count, x in speedups.items() if not selection.covers(Tokens(count, count))]
+        ratio = f", where it measured down to {min(losses):.2f}x" if losses else ""
+        return f"{shape} stays on cuBLAS outside {selection} tokens{ratio}"
+
     def _replace_with_fused_op(
-        self, node: fx.Node, weight: fx.Node, outcome: Outcome, tokens: Tokens
+        self, node: fx.Node, weight: fx.Node, outcome: Outcome, tokens: Tokens, selection: Tokens
     ) -> None:
+        """`selection` is the part of the compile range `tokens` in which the kernel runs."""
+        ops = torch.ops.weft
+        # The last argument of `norm_linear` is `constant_weight`.
+        op, *options = (
+            (ops.norm_linear, True) if selection == tokens else (ops.layer_linear, *selection)
+        )
         graph, x = node.graph, node.args[-2]
         bias, addend, projection = _find_addends(node, weight)
         norm = find.match_norm(x) if addend is None else None
@@ -104,17 +125,8 @@ class FewTokenLinear(Pass):
                     find.flatten_to_2d(norm.x),
                     (norm.epsilon, norm.gamma, find.flatten_to_2d(norm.residual)),
                 )
-            fused = insert_call(
-                graph,
-                torch.ops.weft.norm_linear.default,
-                x,
-                weight,
-                bias,
-                activation,
-                *norm_args,
-                keep_normed,
-                True,  # constant_weight
-            )
+            arguments = x, weight, bias, activation, *norm_args, keep_normed, *options
+            fused = insert_call(graph, op.default, *arguments)
             outputs = [
                 insert_call(graph, operator.getitem, fused, i)
                 for i in range(len(get_fake_value(fused)))

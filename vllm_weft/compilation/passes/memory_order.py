@@ -12,12 +12,6 @@ class MemoryOrder(Pass):
     is_timed = False
     no_match = "no order that it tried has a lower peak"
 
-    def tokens(self) -> Tokens | str:
-        inductor = self.config.compilation_config.inductor_compile_config
-        if inductor.get("reorder_for_peak_memory", True) and not self.forced:
-            return "Inductor orders its kernels for peak memory itself"
-        return Tokens()
-
     def rewrite(self, graph: fx.Graph, tokens: Tokens) -> Outcome:
         from vllm_weft.compilation.memory.order import minimize_peak
 

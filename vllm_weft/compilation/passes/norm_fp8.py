@@ -14,7 +14,7 @@ from vllm_weft.compilation.fusion import aten as find
 from vllm_weft.compilation.fusion.expressions import CAST, match_function_input
 from vllm_weft.compilation.graphs import get_fake_value, insert_call
 from vllm_weft.ops.rms_norm_fp8 import FP8, FP8_MAX, MIN_SCALE, get_unsupported_shape_reason
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.features.providers import describe_norm
 
 _TMA_ALIGNMENT = 4
 _PER_TOKEN = 0, 0, False, MIN_SCALE
@@ -80,9 +80,6 @@ class NormFp8(Pass):
     is_fusion = True
     no_match = "the graph has no dynamic FP8 quantization by token or by group"
 
-    def tokens(self) -> Tokens | str:
-        return select_kernels(self.config).norm_fp8
-
     def rewrite(self, graph: fx.Graph, tokens: Tokens) -> Outcome:
         outcome = Outcome()
         for match in [*_find_quantization_ops(graph), *_find_decomposed_quantization(graph)]:
@@ -115,8 +112,11 @@ class NormFp8(Pass):
             source.shape
         ):
             return "its output is padded, or of other dtypes"
-        inputs = (find.skip_reshapes(each) for each in (norm.x, norm.residual))
+        inputs = (find.skip_reshapes(operand) for operand in (norm.x, norm.residual))
         follows_all_reduce = any(find.is_call(x, torch.ops.vllm.all_reduce.default) for x in inputs)
         if follows_all_reduce and self.config.compilation_config.pass_config.fuse_allreduce_rms:
             return "vLLM fuses the norm with the all-reduce before it"
-        return get_unsupported_shape_reason(source.shape[-1], match.options[0])
+        supported = get_unsupported_shape_reason(source.shape[-1], match.options[0]) or Tokens()
+        shape = describe_norm(source.shape[-1])
+        selection = self.kernel_plan.select_for_layer(self.name, shape, supported)
+        return selection if isinstance(selection, str) else None

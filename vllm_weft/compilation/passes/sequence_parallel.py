@@ -13,7 +13,7 @@ from vllm_weft.compilation.sharding.fuse import fuse_norm_steps
 from vllm_weft.compilation.sharding.rewrite import Rewriter
 from vllm_weft.compilation.sharding.traffic import count_traffic
 from vllm_weft.ops import collectives
-from vllm_weft.selection import overlap
+from vllm_weft.selection.features.collectives import CollectiveOverlap
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -44,26 +44,6 @@ class SequenceParallel(Pass):
     def key(self) -> str:
         return f"{self.name} {self.tp_size}"
 
-    def tokens(self) -> Tokens | str:
-        if reason := overlap.get_fixed_collectives_reason(self.config):
-            return reason
-        if start := settings.SP_MIN_TOKENS.get():
-            return Tokens(start)
-        model, parallel = self.config.model_config, self.config.parallel_config
-        if self.only_savings and not (
-            model and model.is_moe and parallel.use_sequence_parallel_moe
-        ):
-            return f"it would remove no collective here; {settings.SP_MIN_TOKENS.name} turns it on"
-        return Tokens(self._get_max_fused_all_reduce_tokens() + 1)
-
-    def _get_max_fused_all_reduce_tokens(self) -> int:
-        """The largest token count that vLLM's fused all-reduce and norm takes."""
-        passes, model = self.config.compilation_config.pass_config, self.config.model_config
-        if not (passes.fuse_allreduce_rms and model):
-            return 0
-        size = passes.flashinfer_max_size(self.tp_size) or 0
-        return int(size // (model.get_hidden_size() * model.dtype.itemsize))
-
     def plan(self, full_graph: fx.GraphModule) -> None:
         compilation = self.config.compilation_config
         splitting = [] if compilation.use_inductor_graph_partition else compilation.splitting_ops
@@ -83,12 +63,13 @@ class SequenceParallel(Pass):
         return splits.insert_split_ops(subgraph, self.tp_size)
 
     def rewrite(self, graph: fx.Graph, tokens: Tokens) -> Outcome:
+        overlap = self.kernel_plan.selections[CollectiveOverlap.name]
         outcome = shard_by_token(
             graph,
             self.tp_size,
             only_savings=self.only_savings,
             # The fused step is blocking, so it cannot overlap with compute.
-            fuse_norms=not overlap.is_overlap_active(self.config, tokens),
+            fuse_norms=not (isinstance(overlap, Tokens) and overlap.covers(tokens)),
         )
         # A subgraph would report its graph splits; the full graph gives the root cause.
         if outcome.left_alone.total() == self.planned_reasons.total():

@@ -5,7 +5,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.v1.attention.backend import (
     AttentionBackend,
     AttentionImpl,
@@ -15,10 +14,10 @@ from vllm.v1.attention.backend import (
 )
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend
 
-from vllm_weft.layers.interfaces import PrologueCompatible
 from vllm_weft.ops.paged_attention import paged_attention, write_kv_cache
 from vllm_weft.selection.cpu_support import raise_unsupported
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.features.attention_prologue import PrologueCompatible
+from vllm_weft.selection.features.cpu_graph import ReplayableAttention
 
 _UNCACHED_ATTENTION_TYPES = (AttentionType.ENCODER, AttentionType.ENCODER_ONLY)
 
@@ -58,7 +57,7 @@ class WeftCpuAttentionMetadataBuilder(AttentionMetadataBuilder[WeftCpuAttentionM
         )
 
 
-class WeftCpuAttention(AttentionImpl, PrologueCompatible):
+class WeftCpuAttention(AttentionImpl, PrologueCompatible, ReplayableAttention):
     weft_ops = (paged_attention,)
 
     def __init__(
@@ -89,7 +88,6 @@ class WeftCpuAttention(AttentionImpl, PrologueCompatible):
         self._alibi_slopes = (
             None if alibi_slopes is None else torch.as_tensor(alibi_slopes, dtype=torch.float32)
         )
-        self.kernel_selections = {"cpu_graph": select_kernels(get_current_vllm_config()).cpu_graph}
 
     def forward(
         self,

@@ -7,7 +7,6 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.model_executor.layers.attention.mla_attention import split_kv_b_proj
 from vllm.v1.attention.backend import AttentionBackend, MLAAttentionImpl
 
@@ -19,7 +18,7 @@ from vllm_weft.layers.attention.cpu import (
 from vllm_weft.ops.batched_linear import batched_linear
 from vllm_weft.ops.paged_attention import paged_attention, write_kv_cache
 from vllm_weft.selection.cpu_support import raise_unsupported
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.features.cpu_graph import ReplayableAttention
 
 
 class WeftCpuMLAMetadata(WeftCpuAttentionMetadata):
@@ -39,7 +38,7 @@ class WeftCpuMLAMetadataBuilder(WeftCpuAttentionMetadataBuilder):
     metadata_class: ClassVar = WeftCpuMLAMetadata
 
 
-class WeftCpuMLA(MLAAttentionImpl):
+class WeftCpuMLA(MLAAttentionImpl, ReplayableAttention):
     weft_ops = paged_attention, batched_linear
 
     def __init__(
@@ -66,7 +65,6 @@ class WeftCpuMLA(MLAAttentionImpl):
         self.kv_lora_rank, self.v_head_dim = kv_lora_rank, v_head_dim
         self.qk_nope_head_dim, self.qk_rope_head_dim = qk_nope_head_dim, qk_rope_head_dim
         self.kv_b_proj = kv_b_proj
-        self.kernel_selections = {"cpu_graph": select_kernels(get_current_vllm_config()).cpu_graph}
 
     def process_weights_after_loading(self, act_dtype: torch.dtype) -> None:
         sizes = self.kv_lora_rank, self.num_heads, self.qk_nope_head_dim, self.v_head_dim

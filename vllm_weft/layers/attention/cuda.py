@@ -1,9 +1,10 @@
 """FlashAttention, with `weft.decode_attention` for small decode batches."""
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
-from vllm.config import get_current_vllm_config
+from vllm.config import VllmConfig
 from vllm.utils.torch_utils import canonicalize_singleton_dim_strides
 from vllm.v1.attention.backend import AttentionType
 from vllm.v1.attention.backends import fa_utils
@@ -13,25 +14,42 @@ from vllm.v1.attention.backends.flash_attn import (
     FlashAttentionMetadata,
 )
 
-from vllm_weft.layers.interfaces import PrologueCompatible
 from vllm_weft.ops.decode_attention import decode_attention, get_unsupported_shape_reason
-from vllm_weft.selection.plan import select_kernels
-from vllm_weft.selection.ranges import to_range
+from vllm_weft.report.records import Tokens
+from vllm_weft.selection.features.attention_prologue import (
+    AttentionPrologue,
+    PrologueCompatible,
+    describe_heads,
+)
+from vllm_weft.selection.features.decode_attention import DecodeAttention
+from vllm_weft.selection.plan import KernelPlan
+from vllm_weft.selection.ranges import Selection, to_range
 
 
 class WeftFlashAttention(FlashAttentionImpl, PrologueCompatible):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        plan = select_kernels(get_current_vllm_config())
-        feature_reason = self._get_unsupported_feature_reason()
-        selection = feature_reason or self._get_unsupported_shape_reason() or plan.decode_attention
-        self.kernel_selections = {"decode_attention": selection}
-        self.decode_range = to_range(selection)
+    decode_range = range(0)
+    _calls_flash_attention_directly = False
+
+    @property
+    def shape(self) -> str:
+        window = self.sliding_window[0] + 1
+        return describe_heads(self) + (f" and a window of {window}" if window else "")
+
+    def select_kernels(self, config: VllmConfig, plan: KernelPlan) -> dict[str, Selection]:
+        reason = self._get_unsupported_feature_reason() or get_unsupported_shape_reason(
+            self.num_heads, self.num_kv_heads, self.head_size
+        )
+        name = DecodeAttention.name
+        return {name: plan.select_for_layer(name, self.shape, reason or Tokens())}
+
+    def bind_kernels(self, config: VllmConfig, plan: KernelPlan) -> None:
+        self.decode_range = to_range(self.select_kernels(config, plan)[DecodeAttention.name])
+        self._decode_attention = decode_attention.bind_lazily()
         # The prologue has more launch overhead than vLLM's KV write. A direct call offsets that.
         self._calls_flash_attention_directly = (
-            not feature_reason
+            not self._get_unsupported_feature_reason()
             and self.vllm_flash_attn_version == 3
-            and bool(to_range(plan.attention_prologue))
+            and plan.is_enabled(AttentionPrologue.name)
         )
 
     def _get_unsupported_feature_reason(self) -> str | None:
@@ -44,11 +62,6 @@ class WeftFlashAttention(FlashAttentionImpl, PrologueCompatible):
         if self.dcp_world_size > 1 or self.pcp_world_size > 1:
             return "context parallelism is not supported"
         return None
-
-    def _get_unsupported_shape_reason(self) -> str | None:
-        if self.head_size > 128:
-            return f"FlashAttention is faster on long contexts with head_size={self.head_size}"
-        return get_unsupported_shape_reason(self.num_heads, self.num_kv_heads, self.head_size)
 
     def forward(
         self,
@@ -65,7 +78,7 @@ class WeftFlashAttention(FlashAttentionImpl, PrologueCompatible):
         is_quantizing = output_scale is not None or output_block_scale is not None
         if attn_metadata and _is_causal(attn_metadata) and not is_quantizing:
             if self._is_small_decode(attn_metadata):
-                self._run_decode(output, query, kv_cache, attn_metadata)
+                self.run_decode(self._decode_attention, output, query, kv_cache, attn_metadata)
                 return output
             if self._calls_flash_attention_directly:
                 self._run_flash_attention(output, query, kv_cache, attn_metadata)
@@ -80,11 +93,16 @@ class WeftFlashAttention(FlashAttentionImpl, PrologueCompatible):
         batch_size = max(metadata.num_actual_tokens, num_reqs)
         return metadata.max_query_len == 1 and batch_size in self.decode_range
 
-    def _run_decode(
-        self, output: Tensor, query: Tensor, kv_cache: Tensor, metadata: FlashAttentionMetadata
+    def run_decode(
+        self,
+        op: Callable[..., Any],
+        output: Tensor,
+        query: Tensor,
+        kv_cache: Tensor,
+        metadata: FlashAttentionMetadata,
     ) -> None:
         num_tokens, num_reqs = metadata.num_actual_tokens, metadata.query_start_loc.shape[0] - 1
-        decode_attention(
+        op(
             output[:num_tokens],
             query[:num_tokens],
             kv_cache,

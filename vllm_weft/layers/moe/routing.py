@@ -38,15 +38,18 @@ def _has_valid_groups(num_experts: int, num_groups: int) -> bool:
     return num_experts > num_groups and num_experts % num_groups == 0
 
 
+def records_routing(router: Any) -> bool:
+    """Whether the router also stores its result, which vLLM turns on after the model has loaded."""
+    return router.capture_fn is not None or vllm_moe.has_routing_replay(router)
+
+
 def get_routing_config(router: Any, num_experts: int) -> RoutingConfig | None:
     """The equivalent of a GPU router, or None if the layer must call that router."""
     router_class = type(router)
     if (
         router_class not in (FusedTopKRouter, FusedTopKBiasRouter, GroupedTopKRouter)
         or router.scoring_func not in SCORINGS
-        or router.capture_fn is not None
         or router.bias_vl is not None
-        or vllm_moe.has_routing_replay(router)
     ):
         return None
     is_plain, is_grouped = router_class is FusedTopKRouter, router_class is GroupedTopKRouter

@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from vllm.config import get_current_vllm_config_or_none
+from vllm.config import VllmConfig, get_current_vllm_config_or_none
 from vllm.model_executor.layers.fused_moe.routed_experts import RoutedExperts
 from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
 from vllm.model_executor.layers.fused_moe.unquantized_fused_moe_method import (
@@ -14,8 +14,8 @@ from vllm.model_executor.layers.linear import ReplicatedLinear, UnquantizedLinea
 from vllm_weft.ops.experts import SWIGLU_ALPHA, SWIGLU_LIMIT, SWIGLU_OAI
 from vllm_weft.ops.norm_linear import ACTIVATIONS
 from vllm_weft.ops.quantized_experts import EXPERT_ACTIVATIONS
-from vllm_weft.selection.plan import KernelPlan
-from vllm_weft.selection.ranges import Selection, is_forced
+from vllm_weft.selection.features.experts import MoeDecode, get_shape_ranges
+from vllm_weft.selection.ranges import Selection
 
 # For each MoE backend: the interleave size of w13, and whether up rows precede gate rows.
 W13_LAYOUTS = {
@@ -25,14 +25,15 @@ W13_LAYOUTS = {
 }
 
 
-def select_moe_kernels(runner: Any, plan: KernelPlan) -> dict[str, Selection]:
-    """The token range or disabled reason of `moe_decode` and `moe_prefill` in one CUDA layer."""
-    config = runner.moe_config
-    plan = plan.restrict_to_moe_shape(config.num_experts, config.experts_per_token)
+def get_supported_ranges(runner: Any, config: VllmConfig) -> dict[str, Selection]:
+    """The token range of each MoE feature in one CUDA layer, or why the layer does not have it."""
+    moe_config = runner.moe_config
+    ranges = get_shape_ranges(config, moe_config.num_experts, moe_config.experts_per_token)
     reason = _get_unsupported_reason(runner)
+    prefill_reason = "enable_expert_parallel=True is not supported" if moe_config.use_ep else None
     return {
-        "moe_decode": reason or plan.moe_decode,
-        "moe_prefill": reason or _get_prefill_disabled_reason(runner) or plan.moe_prefill,
+        name: reason or (None if name == MoeDecode.name else prefill_reason) or tokens
+        for name, tokens in ranges.items()
     }
 
 
@@ -58,7 +59,7 @@ def get_unsupported_cpu_feature(routed_experts: Any, moe_config: Any) -> str | N
         sources.append(vllm_config.model_config.hf_text_config)
     constants = {"swiglu_limit": SWIGLU_LIMIT, "swiglu_alpha": SWIGLU_ALPHA, "swiglu_beta": 1}
     for name, constant in constants.items():
-        for value in (getattr(each, name, None) for each in sources):
+        for value in (getattr(source, name, None) for source in sources):
             if value is not None and (activation, value) != (SWIGLU_OAI, constant):
                 return f"experts with {name}={value}"
     return None
@@ -88,13 +89,6 @@ def _get_unsupported_reason(runner: Any) -> str | None:
             return f"{name}={value} is not supported"
     feature = _get_unsupported_feature(layer, config)
     return f"{feature} are not supported" if feature else None
-
-
-def _get_prefill_disabled_reason(runner: Any) -> str | None:
-    backend = runner.routed_experts.quant_method.unquantized_backend.name
-    if backend != "TRITON" and not is_forced("moe_prefill"):
-        return f"it was not measured against the {backend} MoE backend"
-    return "enable_expert_parallel=True is not supported" if runner.moe_config.use_ep else None
 
 
 def has_plain_gate(runner: Any) -> bool:

@@ -109,7 +109,10 @@ class WeftCpuFp8Config(_AnyActivationDtype, Fp8Config):
 
     def _is_not_converted(self, prefix: str) -> bool:
         parent, _, name = prefix.rpartition(".")
-        names = [f"{parent}.{each}" for each in self.packed_modules_mapping.get(name, [name])]
+        names = [
+            f"{parent}.{source_name}"
+            for source_name in self.packed_modules_mapping.get(name, [name])
+        ]
         try:
             return not any(should_convert_module(n, self.modules_to_not_convert) for n in names)
         except re.error as error:
@@ -126,7 +129,7 @@ class WeftCpuCompressedTensorsConfig(CompressedTensorsConfig):
         for group in groups:
             _check_keys(group, QuantizationScheme.model_fields)
         quant_config = super().from_config(config)
-        for name in (each.get("format") for each in (config, *groups)):
+        for name in (section.get("format") for section in (config, *groups)):
             if name not in _FP8_FORMATS:
                 raise_unsupported(f"compressed-tensors with format={name}", QUANTIZATION_NEXT_STEP)
         return quant_config

@@ -1,5 +1,6 @@
 """Variants of the passes for vllm-ascend's compiler, which runs a graph node by node, in order."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pydantic import TypeAdapter
@@ -12,6 +13,7 @@ from vllm_weft.compilation.passes.in_place import InPlace
 from vllm_weft.compilation.passes.memory_order import MemoryOrder
 from vllm_weft.compilation.passes.peak_memory import PeakMemory
 from vllm_weft.compilation.passes.sequence_parallel import SequenceParallel
+from vllm_weft.selection.ranges import Selection, disable_range
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -68,13 +70,6 @@ class _SingleStreamPass(Pass):
 
 
 class AscendSequenceParallel(_SingleStreamPass, SequenceParallel):
-    def tokens(self) -> Tokens | str:
-        if isinstance(selection := super().tokens(), str):
-            return selection
-        if get_option(self.config, "quantized_all_reduce_config", "enable", False):
-            return "it would replace vllm-ascend's quantized all-reduce"
-        return selection
-
     def get_unsupported_reason(self, full_graph: fx.GraphModule) -> str | None:
         if found := _find_calls(full_graph, _SHARDING):
             return f"vllm-ascend has sharded the graph already, with {found[0]}"
@@ -103,26 +98,29 @@ class AscendInPlace(_SingleStreamPass, InPlace):
 
 
 class AscendMemoryOrder(_SingleStreamPass, MemoryOrder):
-    def tokens(self) -> Tokens | str:
-        return Tokens()
-
-
-class AscendCollectiveOverlap(CollectiveOverlap):
-    def tokens(self) -> Tokens | str:
-        return "it has no asynchronous collectives for HCCL"
+    pass
 
 
 _VARIANTS: dict[type[Pass], type[Pass]] = {
     SequenceParallel: AscendSequenceParallel,
-    CollectiveOverlap: AscendCollectiveOverlap,
     InPlace: AscendInPlace,
     MemoryOrder: AscendMemoryOrder,
-    PeakMemory: PeakMemory,
 }
 
 
 def adapt_pass(pass_class: type[Pass]) -> type[Pass]:
-    """The Ascend variant of a pass, or a subclass that is always disabled."""
-    return _VARIANTS.get(pass_class) or type(
-        pass_class.__name__, (pass_class,), {"tokens": lambda self: NO_KERNEL_REASON}
-    )
+    return _VARIANTS.get(pass_class, pass_class)
+
+
+def adapt_selection(name: str, config: "VllmConfig", select: Callable[[], Selection]) -> Selection:
+    """An allow-list: any other pass, an extension's included, is off."""
+    if name == MemoryOrder.name:  # There is no Inductor to order the nodes.
+        return Tokens()
+    if name == CollectiveOverlap.name:
+        return "it has no asynchronous collectives for HCCL"
+    if name not in (SequenceParallel.name, InPlace.name, PeakMemory.name):
+        return NO_KERNEL_REASON
+    is_quantized = get_option(config, "quantized_all_reduce_config", "enable", False)
+    is_conflict = is_quantized and name == SequenceParallel.name
+    reason = "it would replace vllm-ascend's quantized all-reduce" if is_conflict else None
+    return disable_range(select(), reason)

@@ -1,5 +1,6 @@
 """vllm-ascend's platform, with the hooks of `WeftPlatform`."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from vllm_ascend.platform import NPUPlatform
@@ -8,6 +9,7 @@ from vllm_weft.compat import vllm_ascend
 from vllm_weft.plugin.ascend import passes
 from vllm_weft.plugin.common import WeftPlatform
 from vllm_weft.selection.compiler import CustomCompilerPlatform
+from vllm_weft.selection.ranges import Selection
 
 if TYPE_CHECKING:
     from vllm.config import VllmConfig
@@ -16,8 +18,6 @@ _COMPILER = "vllm_ascend.compilation.compiler_interface.AscendCompiler"
 
 
 class WeftNPUPlatform(WeftPlatform, NPUPlatform, CustomCompilerPlatform):
-    no_kernel_reason = passes.NO_KERNEL_REASON
-
     @classmethod
     def register_layers(cls) -> None:
         """The layers are vllm-ascend's, and it allows no second plugin to replace one."""
@@ -30,6 +30,12 @@ class WeftNPUPlatform(WeftPlatform, NPUPlatform, CustomCompilerPlatform):
             config, "ascend_compilation_config", "enable_npugraph_ex", True
         )
         return vllm_ascend.get_missing_hook_reason(npugraph_ex=npugraph_ex)
+
+    @classmethod
+    def adapt_selection(
+        cls, name: str, config: "VllmConfig", select: Callable[[], Selection]
+    ) -> Selection:
+        return passes.adapt_selection(name, config, select)
 
     @classmethod
     def adapt_pass(cls, pass_class: type) -> type:

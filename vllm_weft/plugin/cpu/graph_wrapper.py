@@ -145,9 +145,15 @@ def _flatten_inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
 def _get_signature(inputs: list[Any], context: Any) -> list[Any]:
     """The address and layout of each tensor that a step reads, and its other arguments."""
     # Layers share their group's metadata and slot mapping.
-    metadata = {id(each): each for each in context.attn_metadata.values()}
-    slot_mappings = {id(each): each for each in context.slot_mapping.values()}
-    fields = (value for each in metadata.values() for value in vars(each).values())
+    metadata = {
+        id(layer_metadata): layer_metadata for layer_metadata in context.attn_metadata.values()
+    }
+    slot_mappings = {
+        id(slot_mapping): slot_mapping for slot_mapping in context.slot_mapping.values()
+    }
+    fields = (
+        value for layer_metadata in metadata.values() for value in vars(layer_metadata).values()
+    )
     return [
         (value.data_ptr(), value.shape, value.stride()) if isinstance(value, Tensor) else value
         for value in (*inputs, *slot_mappings.values(), *fields)

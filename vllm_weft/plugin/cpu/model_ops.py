@@ -7,32 +7,30 @@ from torch import nn
 from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 from vllm.model_executor.layers.rotary_embedding.base import RotaryEmbedding
 
-from vllm_weft.layers.ir_providers import PROVIDER
 from vllm_weft.ops import OPS
 from vllm_weft.ops.registry import Op
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.plan import KernelPlan
 
 
-def _list_layer_ops(layer: nn.Module, config: Any) -> Iterator[Op]:
+def _list_layer_ops(layer: nn.Module, plan: KernelPlan) -> Iterator[Op]:
     """A layer, its attention implementation and its quantization method have `weft_ops`."""
     for owner in (layer, getattr(layer, "impl", None), getattr(layer, "quant_method", None)):
         yield from getattr(owner, "weft_ops", ())
     if getattr(layer, "cpu_linear", None) is not None:
         yield OPS["linear"]
-    priority = config.kernel_config.ir_op_priority
-    if isinstance(layer, RMSNorm | GemmaRMSNorm) and PROVIDER in priority.rms_norm:
+    if isinstance(layer, RMSNorm | GemmaRMSNorm) and plan.is_enabled("rms_norm"):
         yield OPS["rms_norm"]
     # Other classes compute in PyTorch, and the attention prologue replaces the op.
     if (
         getattr(type(layer), "forward_native", None) is RotaryEmbedding.forward_native
-        and PROVIDER in priority.rotary_embedding
-        and isinstance(select_kernels(config).attention_prologue, str)
+        and plan.is_enabled("rotary_embedding")
+        and not plan.is_enabled("attention_prologue")
     ):
         yield OPS["rotary_embedding"]
 
 
-def list_model_ops(model: nn.Module, config: Any) -> list[Op]:
-    ops = {op for layer in model.modules() for op in _list_layer_ops(layer, config)}
+def list_model_ops(model: nn.Module, config: Any, plan: KernelPlan) -> list[Op]:
+    ops = {op for layer in model.modules() for op in _list_layer_ops(layer, plan)}
     if config.model_config.runner_type == "generate":
         ops.add(OPS["gumbel_argmax"])
     return sorted(ops, key=lambda op: op.name)

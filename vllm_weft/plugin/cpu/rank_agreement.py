@@ -14,7 +14,9 @@ if TYPE_CHECKING:
 
 def describe_rank(config: "VllmConfig") -> dict[str, object]:
     """The values that decide the order and the sizes of this rank's collectives, by name."""
-    values = {name: each.get() for name, each in settings.ALL.items() if each.affects_graph}
+    values = {
+        name: setting.get() for name, setting in settings.ALL.items() if setting.affects_graph
+    }
     return {
         "the version of vllm": importlib.metadata.version("vllm"),
         "the version of vllm-weft": importlib.metadata.version("vllm-weft"),

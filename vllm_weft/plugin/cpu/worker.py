@@ -19,7 +19,7 @@ from vllm_weft.log import logger
 from vllm_weft.ops import backend_registry
 from vllm_weft.ops.backends.cpu import get_kernel
 from vllm_weft.ops.linear import linear
-from vllm_weft.plugin import load_report
+from vllm_weft.ops.registry import Op
 from vllm_weft.plugin.cpu import rank_agreement, resources
 from vllm_weft.plugin.cpu.affinity import restore_affinity
 from vllm_weft.plugin.cpu.graph_wrapper import ModelGraphs
@@ -29,7 +29,8 @@ from vllm_weft.plugin.cpu.platform import WeftCpuPlatform
 from vllm_weft.plugin.cpu.sampler_inputs import normalize_sampling_params
 from vllm_weft.plugin.cpu.startup_errors import explain_startup_errors
 from vllm_weft.selection import cpu_support
-from vllm_weft.selection.plan import select_kernels
+from vllm_weft.selection.features import get_or_resolve_plan
+from vllm_weft.selection.plan import KernelPlan
 from vllm_weft.selection.ranges import to_range
 
 # Steps of up to this many tokens run on the thread pool of csrc/cpu/threads.h.
@@ -105,12 +106,15 @@ class WeftCpuWorker(cpu_worker.CPUWorker):
         for layer in self.get_model().modules():
             if getattr(layer, "cpu_linear", None) is not None:
                 layer.cpu_linear = linear.overload
-        load_report.model_ops = list_model_ops(self.get_model(), self.vllm_config)
         resources.keep_freed_memory()
         resources.use_huge_pages(self.get_model().parameters())
         # LoRA's matrix products are PyTorch's, and so need OpenMP's threads.
-        if linear.backend("cpu") == "cpu" and self.lora_config is None:
+        if linear.get_backend("cpu") == "cpu" and self.lora_config is None:
             self._use_thread_pool = get_kernel("use_thread_pool")
+
+    def list_ops(self, plan: KernelPlan) -> list[Op]:
+        """For the report: the plugin's ops that the model calls outside the passes."""
+        return list_model_ops(self.get_model(), self.vllm_config, plan)
 
     def _check_checkpoint(self) -> contextlib.AbstractContextManager[None]:
         is_quantized = self.model_config.quantization is not None
@@ -120,7 +124,7 @@ class WeftCpuWorker(cpu_worker.CPUWorker):
         with explain_startup_errors(self.model_config):
             times = super().compile_or_warm_up_model()
         self.model_graphs = ModelGraphs(self.model_runner)
-        self._graph_range = to_range(select_kernels(self.vllm_config).cpu_graph)
+        self._graph_range = to_range(get_or_resolve_plan(self.vllm_config).selections["cpu_graph"])
         return times
 
     def reload_weights(self, *args: Any, **kwargs: Any) -> None:

@@ -1,4 +1,8 @@
-"""The implementations of an op on an NPU. A kernel runs only after it passes a self-test there."""
+"""The implementations of an op on an NPU.
+
+No kernel has run on a real NPU, and a program may call an op with no model to calibrate. So each
+implementation must pass calibration's check on a call's layout before it runs that call.
+"""
 
 import functools
 from collections.abc import Callable, Hashable, Sequence
@@ -8,10 +12,11 @@ import torch
 from torch import Tensor
 
 from vllm_weft.log import logger
-from vllm_weft.ops.backends.ascend import self_test, vendor
+from vllm_weft.ops.backends.ascend import synthetic_inputs, vendor
 from vllm_weft.ops.checks import INDEX_DTYPES
 from vllm_weft.ops.implementation import Implementation
 from vllm_weft.ops.registry import Op
+from vllm_weft.ops.verification import find_failure
 
 
 def list_candidates(op: Op, kernel: Implementation) -> list[Implementation]:
@@ -25,7 +30,7 @@ def build_implementations(op: Op, defaults: Sequence[Implementation]) -> list[Im
     *kernels, reference = defaults
     implementations = [reference._replace(name="PyTorch's own ops")]
     for candidate in reversed(list_candidates(op, *kernels) if kernels else []):
-        supports_args = _SelfTestCheck(op, candidate, fallbacks=tuple(implementations))
+        supports_args = _FirstCallCheck(op, candidate, fallbacks=tuple(implementations))
         implementations.insert(0, candidate._replace(supports_args=supports_args))
     if "cos_sin_cache" not in op.tensor_indices:
         return implementations
@@ -35,8 +40,8 @@ def build_implementations(op: Op, defaults: Sequence[Implementation]) -> list[Im
     ]
 
 
-class _SelfTestCheck:
-    """Whether `candidate` supports the arguments, and passes the self-test for their signature."""
+class _FirstCallCheck:
+    """Whether `candidate` supports the arguments, and passes the check for their signature."""
 
     def __init__(self, op: Op, candidate: Implementation, fallbacks: Sequence[Implementation]):
         self._op, self._candidate, self._fallbacks = op, candidate, fallbacks
@@ -47,12 +52,13 @@ class _SelfTestCheck:
         _, run, supports_args = self._candidate
         if not args[0].numel() or (supports_args and not supports_args(*args)):
             return False
-        key = device, signature = args[0].device, self_test.get_signature(self._op, args)
+        key = device, signature = args[0].device, synthetic_inputs.get_signature(self._op, args)
         if key not in self._results:
-            # A self-test synchronizes, which a graph capture forbids. vLLM warms up before one.
+            # The check synchronizes, which a graph capture forbids. vLLM warms up before one.
             if _is_capturing():
                 return False
-            failure = self_test.find_failure(self._op, run, signature, device)
+            cases = synthetic_inputs.create_cases(self._op, run, signature, device)
+            failure = next(filter(None, map(find_failure, cases)), None)
             self._results[key] = failure is None
             if failure and not self._has_warned:
                 self._warn(failure, args)
@@ -63,9 +69,9 @@ class _SelfTestCheck:
         fallback = self._op.select_implementation(self._fallbacks, args)
         x = args[1] if args[0].dtype in INDEX_DTYPES else args[0]
         logger.warning(
-            "vllm-weft: %s for %s %s on %s, with %s rows of shape %s; using %s instead.",
-            *(self._candidate.name, self._op.name, failure),
-            *(x.device, x.dtype, list(x.shape[1:]), fallback.name),
+            "vllm-weft: %s for %s failed on %s, with %s rows of shape %s: %s; using %s instead.",
+            *(self._candidate.name, self._op.name),
+            *(x.device, x.dtype, list(x.shape[1:]), failure, fallback.name),
         )
 
 

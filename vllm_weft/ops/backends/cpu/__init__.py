@@ -65,5 +65,5 @@ def get_kernel(name: str) -> Any:
 def register_fast_paths(**kernels: str) -> None:
     """Dispatch each op directly to a kernel with its signature; see csrc/cpu/fast_path.cpp."""
     for op, name in kernels.items():
-        if OPS[op].backend("cpu") == "cpu":
+        if OPS[op].get_backend("cpu") == "cpu":
             get_kernel("register_fast_path")(f"weft::{op}", f"weft_cpu::{name}")

@@ -311,8 +311,7 @@ def _launch_for_batch(
     out_features = weight.shape[0]
     constants = {"OUT_FEATURES": out_features, "IN_FEATURES": in_features, "ACTIVATION": activation}
     operands = weight, weight.stride(0), bias, num_tokens
-    is_gemv = batch_size == 1 and in_features <= tiling.MAX_GEMV_IN_FEATURES
-    if is_gemv or batch_size * weight.nbytes <= tiling.MAX_GEMV_BYTES:
+    if tiling.is_gemv(batch_size, weight):
         gemv_config = tiling.get_gemv_config(out_features, in_features)
         writes_norm = residual_out is not None or norm_out is not None
         _norm_linear(

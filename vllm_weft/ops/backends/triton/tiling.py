@@ -2,6 +2,8 @@
 
 from functools import cache
 
+from torch import Tensor
+
 from vllm_weft.ops.backends.triton.config import (
     AttentionConfig,
     GemvConfig,
@@ -23,6 +25,10 @@ MAX_GEMV_BYTES = 8 << 20
 # Longer weight rows do not fit the registers of the GEMV kernel.
 MAX_GEMV_IN_FEATURES = 16384
 MIN_TENSOR_CORE_BLOCK_M = 8
+# The alternatives that calibration times: BLOCK_N, the bytes of BLOCK_K and the pipeline's stages.
+TENSOR_CORE_VARIANTS = {"deep pipeline": (16, 512, 6), "32 rows": (32, 1024, 3)}
+# Its choice for each weight shape.
+_tensor_core_choices: dict[tuple[int, int], tuple[int, int, int] | None] = {}
 # What one warp loads in one instruction, and the most weights that a thread holds without spilling.
 _WARP_ELEMENTS = 256
 _THREAD_ELEMENTS = 256
@@ -74,6 +80,18 @@ def get_gemv_config(out_features: int, in_features: int) -> GemvConfig:
     return _make_gemv_config(block_n, in_features, 2 if in_features <= 1024 else 4)
 
 
+def is_gemv(num_tokens: int, weight: Tensor) -> bool:
+    """Whether a projection runs on the GEMV kernel, and not on the tensor cores."""
+    is_one_row = num_tokens == 1 and weight.shape[1] <= MAX_GEMV_IN_FEATURES
+    return is_one_row or num_tokens * weight.nbytes <= MAX_GEMV_BYTES
+
+
+def set_tensor_core_variant(out_features: int, in_features: int, variant: str) -> None:
+    """Any name that is not in `TENSOR_CORE_VARIANTS` restores the default."""
+    _tensor_core_choices[out_features, in_features] = TENSOR_CORE_VARIANTS.get(variant)
+    get_tensor_core_config.cache_clear()
+
+
 @cache
 def get_tensor_core_config(
     out_features: int, in_features: int, num_tokens: int, element_size: int
@@ -81,15 +99,18 @@ def get_tensor_core_config(
     """With one program on an SM, a deep pipeline; with more, shallow ones that share the SM."""
     block_m = max(next_power_of_2(num_tokens), MIN_TENSOR_CORE_BLOCK_M)
     has_one_program_per_sm = out_features <= 16 * get_num_sms()
-    block_bytes = 1024 if has_one_program_per_sm or in_features > 2048 else 512
-    max_stages = 5 if has_one_program_per_sm else 3
+    block_n, block_bytes, max_stages = _tensor_core_choices.get((out_features, in_features)) or (
+        16,
+        1024 if has_one_program_per_sm or in_features > 2048 else 512,
+        5 if has_one_program_per_sm else 3,
+    )
     return TensorCoreConfig(
         BLOCK_M=block_m,
-        BLOCK_N=16,
+        BLOCK_N=block_n,
         BLOCK_K=block_bytes // element_size,
         NUM_K_SLICES=4,
         num_warps=4,
-        num_stages=_get_num_stages(max_stages, (16 + block_m) * block_bytes),
+        num_stages=_get_num_stages(max_stages, (block_n + block_m) * block_bytes),
     )
 
 
