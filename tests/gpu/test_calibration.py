@@ -167,7 +167,7 @@ def test_faulty_kernels_cost_one_start_and_then_stock_tokens_are_served(moe_mode
 
 @pytest.mark.num_gpus(2)
 def test_ranks_that_measure_different_times_adopt_one_plan(tmp_path):
-    shape = SHAPE | EXPERTS | {"num_key_value_heads": 2}
+    shape = SHAPE | EXPERTS | {"num_key_value_heads": 2, "max_position_embeddings": 1024}
     model = models.save_tiny_model("qwen3_moe", tmp_path, **shape)
     rules = [
         {"feature": "moe_decode", "rank": 1, "tokens": [2, 4], "speedup": 0.8},
