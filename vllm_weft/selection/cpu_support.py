@@ -2,23 +2,22 @@
 
 from typing import Any, NoReturn
 
-from vllm.config import VllmConfig, get_current_vllm_config
+from vllm.config import ModelConfig, VllmConfig, get_current_vllm_config
 
 # By the text config's `model_type`. Other models with such layers call kernels of their own.
 _MLA_MODEL_TYPES = ("deepseek_v2", "deepseek_v3", "glm4_moe_lite")
 _GATED_DELTA_NET_MODEL_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
-# vLLM's code for these launches GPU kernels on every platform.
+# Prefixes. vLLM's code for these imports or launches GPU kernels on every platform.
 _GPU_ONLY_ARCHITECTURES = (
     "BeamForCausalLM",
+    "Dots3Note",
     "FlintForCausalLM",
+    "HYV4VL",
     "Inkling",
     "MiniMaxM3Sparse",
     "MuseSpark",
 )
-# By `model_type`. On a CPU, tiny models of these differ from transformers, for an unknown reason.
-_DIFFERING_TEXT_MODELS = ("gemma3n_text",)
-_DIFFERING_VISION_TOWERS = ("minicpmv4_6", "minicpmv4_7")
 
 QUANTIZATION_METHODS = ("fp8", "compressed-tensors", "gpt_oss_mxfp4")
 QUANTIZATION_NEXT_STEP = "Serve an unquantized or FP8 checkpoint, without --quantization."
@@ -28,6 +27,12 @@ def raise_unsupported(
     feature: str, next_step: str = "Choose another model, or serve this one on a GPU."
 ) -> NoReturn:
     raise ValueError(f"vllm-weft's CPU platform does not support {feature}. {next_step}")
+
+
+def check_architecture(architecture: str) -> None:
+    """Runs before vLLM imports the model's module, which may fail without a GPU."""
+    if architecture.startswith(_GPU_ONLY_ARCHITECTURES):
+        raise_unsupported(f"GPU-only model code ({architecture})")
 
 
 def check_config(config: VllmConfig) -> None:
@@ -50,18 +55,7 @@ def check_config(config: VllmConfig) -> None:
         raise_unsupported(
             f"online quantized weights ({model.quantization})", QUANTIZATION_NEXT_STEP
         )
-    if model.architecture.startswith(_GPU_ONLY_ARCHITECTURES):
-        raise_unsupported(f"GPU-only model code ({model.architecture})")
-    if model.hf_text_config.model_type in _DIFFERING_TEXT_MODELS:
-        raise_unsupported(f"a decoder that differs from transformers' ({model.architecture})")
-    if (
-        model.hf_config.model_type in _DIFFERING_VISION_TOWERS
-        and not model.multimodal_config.language_model_only
-    ):
-        raise_unsupported(
-            f"a vision tower that differs from transformers' ({model.architecture})",
-            "Pass --language-model-only to serve text.",
-        )
+    _check_model_code(model)
     if model.use_mla:
         _check_model_type(config, "multi-head latent attention (MLA)", _MLA_MODEL_TYPES)
     if model.is_hybrid or model.is_attention_free:
@@ -80,6 +74,44 @@ def check_config(config: VllmConfig) -> None:
         raise_unsupported("prompt embeddings", "Remove --enable-prompt-embeds.")
     if model.enable_sleep_mode:
         raise_unsupported("sleep mode", "Remove --enable-sleep-mode.")
+
+
+def _check_model_code(model: ModelConfig) -> None:
+    """Reject what vLLM's code for one family would crash on, or compute incorrectly."""
+    architecture, text_config = model.architecture, model.hf_text_config
+    if model.is_diffusion:
+        raise_unsupported("diffusion decoding")
+    if architecture.startswith("MiMoV2") and text_config.v_head_dim != text_config.head_dim:
+        # The model selects a GPU attention backend without asking the platform.
+        raise_unsupported("attention whose v_head_dim differs from head_dim")
+    if model.mrope_num_dims > 3 and model.using_transformers_backend():
+        raise_unsupported(
+            "more than 3 M-RoPE sections in vLLM's Transformers backend", "Choose another model."
+        )
+    if architecture == "LagunaForCausalLM":
+        raise_unsupported(
+            "LagunaForCausalLM, for which vLLM does not load e_score_correction_bias",
+            "Choose another model.",
+        )
+    if architecture == "Gemma3nForCausalLM":
+        raise_unsupported(
+            "Gemma3nForCausalLM, for which vLLM omits the per-layer embeddings",
+            "Serve the multimodal checkpoint (Gemma3nForConditionalGeneration).",
+        )
+    if architecture == "Gemma3nForConditionalGeneration" and not model.supports_multimodal_inputs:
+        raise_unsupported(
+            "Gemma 3n without multimodal inputs, through which vLLM computes per-layer embeddings",
+            "Remove --language-model-only, and allow an image or audio in --limit-mm-per-prompt.",
+        )
+    if (
+        architecture.startswith("Qwen3OmniMoe")
+        and (multimodal := model.multimodal_config) is not None
+        and multimodal.get_limit_per_prompt("audio") == 0
+    ):
+        raise_unsupported(
+            "Qwen3-Omni without audio, whose audio tower vLLM cannot build on the meta device",
+            "Remove --language-model-only, and allow audio in --limit-mm-per-prompt.",
+        )
 
 
 def _check_model_type(config: VllmConfig, feature: str, model_types: tuple[str, ...]) -> None:

@@ -10,3 +10,11 @@ def complete_hf_config(text_config: Any) -> None:
             "beta": beta,
             "original_max_position_embeddings": rope["original_max_position_embeddings"],
         }
+
+
+def complete_multimodal_config(hf_config: Any) -> None:
+    # transformers always gives its images canvas positions; vLLM's default is sequential ones.
+    if hf_config.model_type == "minicpmv4_7" and not (
+        hasattr(hf_config, "mrope_mode") or hasattr(hf_config, "uses_mrope_canvas")
+    ):
+        hf_config.uses_mrope_canvas = True
