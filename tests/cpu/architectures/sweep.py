@@ -65,6 +65,8 @@ def compute_error(output, logits):
 
 
 def compare_text(llm, model):
+    # BLIP-2's `forward` requires an image.
+    decoder = model.language_model if model.config.model_type == "blip-2" else model
     requests = llm.generate([{"prompt_token_ids": each} for each in PROMPTS], PARAMS)
     for prompt, request in zip(PROMPTS, requests, strict=True):
         (output,) = request.outputs
@@ -72,7 +74,7 @@ def compare_text(llm, model):
         inputs = {"input_ids": token_ids, "use_cache": False}
         if getattr(model.config, "prefix_lm", False):  # Its prompts attend bidirectionally.
             inputs["token_type_ids"] = (torch.arange(token_ids.shape[1]) < len(prompt)).long()[None]
-        logits = model(**inputs).logits
+        logits = decoder(**inputs).logits
         yield compute_error(output, logits[0, len(prompt) - 1 :])
 
 
@@ -81,7 +83,8 @@ def compare_image(llm, model, processor, placeholder):
     image, text = Image.fromarray(pixels), f"w7 {placeholder} w11 w{NUM_WORDS - 1}"
     (request,) = llm.generate({"prompt": text, "multi_modal_data": {"image": image}}, PARAMS)
     (output,) = request.outputs
-    inputs = processor(text=[text], images=[image], return_tensors="pt")
+    options = overrides.PROCESSORS.get(model.config.model_type, {}).get("call", {})
+    inputs = processor(text=[text], images=[image], return_tensors="pt", **options)
     prompt = inputs["input_ids"][0].tolist()
     assert prompt == request.prompt_token_ids, "the two processors give other prompts"
     expected = model.generate(
@@ -99,6 +102,8 @@ def compare_image(llm, model, processor, placeholder):
 def check_default_config(model_type, class_name, directory):
     """Raise if the platform rejects the architecture from its config alone."""
     config = transformers.AutoConfig.for_model(model_type, architectures=[class_name])
+    if fields := overrides.DEFAULT_TEXT_FIELDS.get(model_type):
+        config.text_config.update(fields)
     config.save_pretrained(directory)
     try:
         EngineArgs(directory, skip_tokenizer_init=True, **ENGINE).create_engine_config()
@@ -113,18 +118,20 @@ def check_architecture(model_type, class_name, directory):
     check_default_config(model_type, class_name, f"{directory}/default")
     config = create_tiny_config(getattr(transformers, class_name).config_class)
     config.architectures = [class_name]
-    is_vision = class_name in VISION_CLASSES.values()
-    has_image = is_vision and model_type not in overrides.TEXT_ONLY
+    is_text_only = model_type in overrides.TEXT_ONLY
+    has_image = class_name in VISION_CLASSES.values() and not is_text_only
     arguments = {"max_model_len": 64, "max_num_batched_tokens": 32, "skip_tokenizer_init": True}
     if has_image:
         vllm_class = registry.ModelRegistry.models[class_name].load_model_cls()
         placeholder = vllm_class.get_placeholder_str("image", 0)
         processor = save_processor(config, placeholder, directory)
         placeholder = placeholder or str(getattr(processor, "image_token", ""))
+        if model_type == "blip-2":  # Its processors prepend the image's tokens.
+            placeholder = ""
         limits = {"image": 1, "video": 0, "audio": 0}
         length = min(4096, getattr(config.get_text_config(), "max_position_embeddings", 4096))
         arguments = {"max_model_len": length, "limit_mm_per_prompt": limits}
-    elif is_vision:
+    elif is_text_only:
         arguments["language_model_only"] = True
     model = create_model(getattr(transformers, class_name), config)
     save_model(model, directory)
@@ -134,7 +141,7 @@ def check_architecture(model_type, class_name, directory):
         errors += compare_image(llm, model, processor, placeholder)
     if not all(error < TOLERANCE for error in errors):
         return "differs", " ".join(f"{error:.2g}" for error in errors)
-    return "matches", "text and image" if has_image else "text only" if is_vision else "text"
+    return "matches", "text and image" if has_image else "text only" if is_text_only else "text"
 
 
 def run_in_fork(model_type, class_name, log_directory):

@@ -13,12 +13,12 @@ NUM_WORDS = 500
 _SPECIAL_TOKEN = re.compile(r"<\|?[\w▁:.-]+\|?>|</\w+>|\[[A-Z_]+\]")
 
 
-def _create_tokenizer(processor_class, placeholder):
+def _create_tokenizer(processor_class, placeholder, extra_tokens):
     """It knows the special tokens that the processor's source names."""
     classes = [each for each in processor_class.__mro__ if ".models." in each.__module__]
     source = "".join(inspect.getsource(each) for each in classes)
     placeholders = _SPECIAL_TOKEN.findall(placeholder or "")
-    special = list(dict.fromkeys(placeholders + _SPECIAL_TOKEN.findall(source)))
+    special = list(dict.fromkeys(placeholders + _SPECIAL_TOKEN.findall(source) + extra_tokens))
     # A processor has a default for the tokens that it looks up with `hasattr` or `getattr`.
     optional = re.findall(r'attr\(\s*tokenizer,\s*"(\w+_token)', source)
     names = set(re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)) - set(optional)
@@ -62,7 +62,7 @@ def save_processor(config, placeholder, directory):
         PROCESSOR_TYPES.get(config.model_type, config.model_type)
     ]
     processor_class = transformers.PROCESSOR_MAPPING[config_class]
-    tokenizer = _create_tokenizer(processor_class, placeholder)
+    tokenizer = _create_tokenizer(processor_class, placeholder, options.get("tokens", []))
     mappings = {
         "image_processor": transformers.IMAGE_PROCESSOR_MAPPING,
         "video_processor": transformers.VIDEO_PROCESSOR_MAPPING,
@@ -71,12 +71,19 @@ def save_processor(config, placeholder, directory):
     parts = {"tokenizer": tokenizer}
     for name in set(processor_class.get_attributes()) - {"tokenizer"}:
         part_class = mappings[name][config_class]
-        parts[name] = _create_part(part_class, config.vision_config, options.get(name, {}))
+        parts[name] = _create_part(
+            part_class, getattr(config, "vision_config", None), options.get(name, {})
+        )
     processor = processor_class(**parts, **options.get("processor", {}))
     for key in config.to_dict():
         name = re.sub(r"_(id|index)$", "", key)
-        token = getattr(processor, name, None) or getattr(tokenizer, name, None)
-        if name != key and name.endswith("_token") and token in tokenizer.get_vocab():
-            setattr(config, key, tokenizer.convert_tokens_to_ids(str(token)))
+        name = name.removesuffix("_token") + "_token"
+        token = str(getattr(processor, name, None) or getattr(tokenizer, name, None))
+        if key.endswith(("_id", "_index")) and token in tokenizer.get_vocab():
+            setattr(config, key, tokenizer.convert_tokens_to_ids(token))
+    if config.model_type.endswith("_thinker"):
+        config.vision_start_token_id = tokenizer.convert_tokens_to_ids("<|vision_start|>")
+    if config.model_type == "emu3":
+        config.vocabulary_map["<image>"] = processor.image_token_id
     processor.save_pretrained(directory)
     return processor
