@@ -29,7 +29,8 @@ HAS_GPU = torch.cuda.device_count() > 0
 # For the tests that use a GPU if there is one.
 DEVICE, DEVICE_MARKS = ("cuda", [pytest.mark.gpu]) if HAS_GPU else ("cpu", [])
 # Importing vLLM's CPU worker replaces `torch.Stream` and more for the whole process.
-collect_ignore = ["cpu", "compat/test_vllm_cpu.py"] if HAS_GPU else []
+collect_ignore = ["plugin/cpu", "compat/test_vllm_cpu.py"] if HAS_GPU else []
+collect_ignore_glob = ["*/test_cpu*.py"] if HAS_GPU else []
 if not HAS_GPU and not importlib.util.find_spec("torch_npu"):
     from tests.ops import interpreter
 

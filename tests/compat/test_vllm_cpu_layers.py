@@ -2,7 +2,9 @@ from types import SimpleNamespace
 
 import torch
 from vllm.model_executor.layers import linear
+from vllm.model_executor.models import registry
 
+from tests.compat.upstream import get_parameter_names, get_self_attributes
 from vllm_weft.compat import vllm_cpu_layers
 from vllm_weft.compat.vllm_layers import resolve_layer_name
 
@@ -21,3 +23,10 @@ def test_convolution_weight_is_not_packed_on_a_cpu_with_bf16_instructions(monkey
     linear.UnquantizedLinearMethod().process_weights_after_loading(layer)
 
     assert torch.equal(layer.weight, weight)
+
+
+def test_registry_inspects_model_classes_through_the_patched_method():
+    methods = registry._ModelRegistry
+
+    assert get_parameter_names(methods._try_inspect_model_cls) == ["self", "model_arch"]
+    assert "_try_inspect_model_cls" in get_self_attributes(methods.inspect_model_cls)

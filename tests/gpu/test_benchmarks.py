@@ -1,6 +1,7 @@
 """`python -m benchmarks.gpu`, on tiny shapes."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import pytest
 
 from benchmarks import gpu
 from benchmarks.update_docs import ROOT, update_docs
+from tests.support.engine import CALIBRATION_ENV
 
 pytestmark = pytest.mark.gpu
 
@@ -21,7 +23,7 @@ def test_each_kind_of_step_writes_a_file_that_the_docs_show(tmp_path):
         (results / f"{step.name}.json").unlink(missing_ok=True)
 
     command = [sys.executable, "-m", "benchmarks.gpu", "--smoke", f"--output={results}"]
-    subprocess.run(command, cwd=ROOT, check=True)
+    subprocess.run(command, cwd=ROOT, env=os.environ | CALIBRATION_ENV, check=True)
     update_docs(tmp_path)
 
     page = (tmp_path / "docs" / "benchmarks.md").read_text()

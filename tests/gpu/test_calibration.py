@@ -1,6 +1,7 @@
 """Calibration in GPU engines, with an injected timer and injected faults."""
 
 import json
+import os
 import re
 
 import pytest
@@ -45,6 +46,9 @@ def trace_steps(llm):
         generate_batch(llm, models.random_prompts(*[prompt_length] * num_requests), new_tokens)
         return {name: launches[0] for name, launches in llm.collective_rpc("stop_trace")[0].items()}
 
+    if not os.environ.get("VLLM_WEFT_DISABLE"):
+        # At most one of the allocator's small segments, for the kernels' own buffers.
+        assert llm.collective_rpc("get_retained_bytes")[0] <= 2 << 20
     traces = {LONG: trace(1, LONG, 1)}
     for size in STEP_SIZES[:-1]:
         prefill, both = trace(size, 9, 1), trace(size, 9, 2)

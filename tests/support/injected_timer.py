@@ -9,17 +9,18 @@ import os
 import signal
 from dataclasses import replace
 
+import torch
 from vllm.distributed import get_world_group
 
 from tests.gpu.worker_extension import GpuTestExtension
 from vllm_weft.ops.backends.triton.launch import Kernel
-from vllm_weft.selection.calibration import runner
+from vllm_weft.selection.calibration import calibrator, runner
 from vllm_weft.selection.calibration.measurement import Measurement
 from vllm_weft.selection.plan import get_plan
 
 RULES = json.loads(os.environ.get("TEST_SPEEDUPS", "[]"))
 FAULTS = json.loads(os.environ.get("TEST_FAULTS", "{}"))
-measured = []
+measured, retained_bytes = [], []
 
 
 def measure_case(task, num_tokens, case, device_type, measure=runner.measure_case):
@@ -51,9 +52,21 @@ def launch_kernel(kernel, num_programs, *args, call=Kernel.__call__, **kwargs):
         args[0].mul_(1.05)
 
 
+def calibrate(model, candidates, calibrate=calibrator.calibrate):
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    plan = calibrate(model, candidates)
+    retained_bytes.append(torch.cuda.memory_reserved() - before)
+    return plan
+
+
+calibrator.calibrate = calibrate
 runner.measure_case, Kernel.__call__ = measure_case, launch_kernel
 
 
 class InjectedTimer(GpuTestExtension):
     def describe_calibration(self):
         return {"plan": repr(get_plan()), "num_measurements": len(measured)}
+
+    def get_retained_bytes(self):
+        return retained_bytes[0]

@@ -80,7 +80,7 @@ class _Calibrator:
         for rank, state in enumerate(states):
             if state[:2] != states[0][:2]:
                 raise settings.PLAN.error(f"ranks 0 and {rank} have different values or files")
-        return {crash for *_, crashes in states for crash in crashes}
+        return {crash for *_, crashes in states for crash in crashes if crash.feature in FEATURES}
 
     def _create_probes(self, feature: Feature, crashes: set[Crash]) -> None:
         name = feature.name

@@ -107,6 +107,17 @@ class _Provider(Feature):
         )
 
 
+def _list_vllm_layers(model: LoadedModel) -> list[Any]:
+    """Without those that vllm-ascend has replaced, which call its kernels and not the IR ops."""
+    from vllm.model_executor.custom_op import CustomOp
+
+    return [
+        module
+        for module in model.modules
+        if getattr(type(module), "forward_oot", None) is CustomOp.forward_oot
+    ]
+
+
 def _is_float_tensor(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
@@ -123,7 +134,9 @@ class NormProvider(_Provider):
         from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
 
         layers: Any = [
-            module for module in model.modules if isinstance(module, RMSNorm | GemmaRMSNorm)
+            module
+            for module in _list_vllm_layers(model)
+            if isinstance(module, RMSNorm | GemmaRMSNorm)
         ]
         groups = probing.group_by_shape(layers, lambda layer: describe_norm(len(layer.weight)))
         main_shape = describe_norm(model.config.model_config.get_hidden_size())
@@ -152,7 +165,7 @@ class RotaryProvider(_Provider):
 
         layers: Any = [
             module
-            for module in model.modules
+            for module in _list_vllm_layers(model)
             if getattr(type(module), "forward_native", None) is RotaryEmbedding.forward_native
         ]
         blocks = {block.rotary_emb: block for block in list_attention_blocks(model)}

@@ -6,8 +6,8 @@ import re
 import tokenizers
 import transformers
 
-from tests.cpu.architectures.overrides import PROCESSOR_TYPES, PROCESSORS
-from tests.cpu.architectures.tiny_config import VOCAB_SIZE
+from tests.plugin.cpu.architectures.overrides import PROCESSOR_TYPES, PROCESSORS
+from tests.plugin.cpu.architectures.tiny_config import VOCAB_SIZE
 
 NUM_WORDS = 500
 _SPECIAL_TOKEN = re.compile(r"<\|?[\w▁:.-]+\|?>|</\w+>|\[[A-Z_]+\]")

@@ -12,7 +12,7 @@ from benchmarks.update_docs import ROOT
 
 @pytest.mark.matrix
 def test_each_architecture_has_its_published_result(tmp_path):
-    command = [sys.executable, "-m", "tests.cpu.architectures.sweep", str(tmp_path)]
+    command = [sys.executable, "-m", "tests.plugin.cpu.architectures.sweep", str(tmp_path)]
     lines = subprocess.check_output(command, cwd=ROOT, text=True).splitlines()
     results = [json.loads(line) for line in lines if line.startswith('["')]
 

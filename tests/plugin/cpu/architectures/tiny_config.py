@@ -2,7 +2,7 @@
 
 import re
 
-from tests.cpu.architectures.overrides import CONFIGS
+from tests.plugin.cpu.architectures.overrides import CONFIGS
 
 VOCAB_SIZE = 1024
 NUM_HEADS = 2

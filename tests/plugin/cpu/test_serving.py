@@ -14,8 +14,8 @@ import requests
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.cpu import extreme_requests
-from tests.cpu.support import SMOL, assert_drawn_from
+from tests.plugin.cpu import extreme_requests
+from tests.plugin.cpu.support import SMOL, assert_drawn_from
 from tests.support.engine import serve
 
 PROMPT = "Once upon a time, there was a"

@@ -1,6 +1,6 @@
 """Serves a tiny model of each architecture that vLLM and transformers share, in fp32 on a CPU.
 
-    python -m tests.cpu.architectures.sweep LOG_DIRECTORY [MODEL_TYPE ...]
+    python -m tests.plugin.cpu.architectures.sweep LOG_DIRECTORY [MODEL_TYPE ...]
 
 Prints a JSON line for each. Each runs in a fork of this process, which saves the imports.
 """
@@ -26,10 +26,10 @@ from transformers.models.auto import modeling_auto
 from vllm import LLM, EngineArgs, SamplingParams
 from vllm.model_executor.models import registry
 
-from tests.cpu.architectures import overrides
-from tests.cpu.architectures.checkpoint import create_model, save_model
-from tests.cpu.architectures.tiny_config import create_tiny_config
-from tests.cpu.architectures.tiny_processor import NUM_WORDS, save_processor
+from tests.plugin.cpu.architectures import overrides
+from tests.plugin.cpu.architectures.checkpoint import create_model, save_model
+from tests.plugin.cpu.architectures.tiny_config import create_tiny_config
+from tests.plugin.cpu.architectures.tiny_processor import NUM_WORDS, save_processor
 from tests.support import models
 
 TIMEOUT_S = 180

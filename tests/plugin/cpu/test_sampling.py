@@ -4,7 +4,7 @@ import pytest
 import torch
 from vllm.v1.sample.ops.topk_topp_sampler import apply_top_k_top_p_pytorch
 
-from tests.cpu.support import assert_drawn_from
+from tests.plugin.cpu.support import assert_drawn_from
 from vllm_weft.ops.sampling import gumbel_argmax, keep_likeliest
 
 DRAWS = 40_000

@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModel, AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
-from tests.cpu.support import GRANITE, SMOL
+from tests.plugin.cpu.support import GRANITE, SMOL
 from tests.support.engine import generate, run_engine, start_engine_process
 from tests.support.models import (
     Completion,

@@ -11,7 +11,9 @@ from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 
 from vllm_weft.plugin.cpu.model_configs import complete_multimodal_config
 from vllm_weft.report.records import Tokens
-from vllm_weft.selection import cpu_support, defaults
+from vllm_weft.selection import cpu_support
+from vllm_weft.selection.feature import LoadedModel
+from vllm_weft.selection.features.cpu_graph import CpuGraph, ReplayableAttention
 
 
 def create_config(model_type, *, is_hybrid=False, use_mla=False):
@@ -145,11 +147,13 @@ def test_canvas_positions_are_the_default_of_minicpm_v_4_7(model_type, fields, e
 @pytest.mark.parametrize("forced", [False, True])
 def test_cpu_graph_is_disabled_for_recurrent_state_and_undeclared_layers(forced):
     hybrid_config = create_config("qwen3_next", is_hybrid=True)
-    assert "recurrent state" in defaults.select_cpu_graph(hybrid_config, forced)
+    assert "recurrent state" in CpuGraph().select(hybrid_config, forced)
 
     config, layer = create_config("qwen3"), mock.Mock(spec=AttentionLayerBase)
     config.compilation_config.static_forward_context = {"attention": layer, "experts": object()}
-    layer.impl = SimpleNamespace(kernel_selections={"cpu_graph": Tokens(1, 8)})
-    assert defaults.select_cpu_graph(config, forced) == Tokens(1, 8)
+    layer.impl = ReplayableAttention()
+    assert CpuGraph().select(config, forced) == Tokens(1, 8)
+    with mock.patch("vllm.compilation.counter.compilation_counter.num_models_seen", 1):
+        assert CpuGraph().get_model_reason(LoadedModel(config, [])) is None
     layer.impl = object()
-    assert "does not declare" in defaults.select_cpu_graph(config, forced)
+    assert "does not declare" in CpuGraph().get_model_reason(LoadedModel(config, []))

@@ -16,8 +16,8 @@ from vllm.v1.worker.cpu import logprob
 from vllm.v1.worker.cpu.sampler import CPUSampler
 from vllm.v1.worker.cpu.states import CPURequestState
 
-from tests.cpu import extreme_requests
-from tests.cpu.support import SMOL
+from tests.plugin.cpu import extreme_requests
+from tests.plugin.cpu.support import SMOL
 from tests.support.engine import serve
 from tests.support.models import save_tiny_model
 from vllm_weft import plugin

@@ -4,9 +4,9 @@ import pytest
 import torch
 import transformers
 
-from tests.cpu.architectures.checkpoint import save_model
-from tests.cpu.architectures.tiny_config import create_tiny_config
-from tests.cpu.architectures.tiny_processor import save_processor
+from tests.plugin.cpu.architectures.checkpoint import save_model
+from tests.plugin.cpu.architectures.tiny_config import create_tiny_config
+from tests.plugin.cpu.architectures.tiny_processor import save_processor
 from tests.support import models, vision
 from tests.support.engine import generate, run_engine
 
