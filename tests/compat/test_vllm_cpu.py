@@ -1,6 +1,10 @@
+import inspect
 import pickle
+import re
 from datetime import timedelta
+from unittest import mock
 
+import torch
 import torch.distributed as dist
 from vllm import SamplingParams
 from vllm.config import ParallelConfig
@@ -26,6 +30,15 @@ def test_patched_functions_keep_their_interfaces():
     names = get_parameter_names(logprob.compute_topk_scores)
     assert names[:3] == ["logits", "num_logprobs", "sampled_token_ids"]
     assert get_parameter_names(CPUWorker._should_warm_up_model) == ["self"]
+
+
+def test_one_request_has_each_batch_field_that_prompt_logprobs_reads():
+    names = set(
+        re.findall(r"input_batch\.(\w+)", inspect.getsource(logprob.CPUPromptLogprobsWorker))
+    )
+    batch = mock.MagicMock(num_scheduled_tokens=[3], query_start_loc=torch.tensor([0, 3]))
+
+    assert names and names <= vars(vllm_cpu._select_request(batch, 0)).keys()
 
 
 def test_group_timeout():

@@ -2,6 +2,7 @@ import inspect
 import re
 
 import pytest
+import vllm
 from vllm import _cpu_ops, _custom_ops
 from vllm.compilation.passes.utility import fix_functionalization
 from vllm.model_executor.layers import activation
@@ -42,4 +43,5 @@ def test_vllm_calls_each_supplied_runner_op(monkeypatch):
 
     called = set(re.findall(r"\._C\.(\w+)", inspect.getsource(_cpu_ops)))
 
-    assert names and not set(names) - called
+    added_in_0_36 = {"cpu_topk_topp_exact"} if vllm.__version_tuple__ < (0, 36) else set()
+    assert names and set(names) - called == added_in_0_36

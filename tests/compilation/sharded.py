@@ -104,7 +104,7 @@ class SplitFunction(RewrittenFunction):
                 with torch._guards.tracing(
                     torch._guards.TracingContext(_get_fake_mode(full_graph))
                 ):
-                    compiled = self.get_backend(module, fakes)
+                    compiled = self.backend(module, fakes)
                 split.__dict__[subgraph.submod_name] = functools.partial(
                     self._run_subgraph, compiled
                 )

@@ -61,7 +61,7 @@ class RewrittenFunction:
         return self
 
     def compile_whole(self, full_graph: fx.GraphModule, inputs: Any) -> Any:
-        return self.get_backend(full_graph, inputs)
+        return self.backend(full_graph, inputs)
 
     def _compile(self, module: fx.GraphModule, inputs: Any) -> Any:
         view_to_reshape(module)
