@@ -13,6 +13,7 @@ from vllm.distributed import get_tp_group
 from tests.support.graphs import RewrittenFunction
 from vllm_weft.compilation.base import Outcome
 from vllm_weft.compilation.passes.sequence_parallel import SequenceParallel, shard_by_token
+from vllm_weft.selection.plan import KernelPlan
 
 HIDDEN_SIZE = 16
 NUM_TRACED_TOKENS = 24
@@ -79,15 +80,10 @@ class SplitFunction(RewrittenFunction):
         compilation = SimpleNamespace(
             use_inductor_graph_partition=False, splitting_ops=["weft_test::attention"]
         )
-        parallel = SimpleNamespace(
-            tensor_parallel_size=get_tp_group().world_size, use_ubatching=False
-        )
-        # On CUDA the overlap is off by default.
-        device = SimpleNamespace(device_type="cuda")
-        config = SimpleNamespace(
-            compilation_config=compilation, parallel_config=parallel, device_config=device
-        )
+        parallel = SimpleNamespace(tensor_parallel_size=get_tp_group().world_size)
+        config = SimpleNamespace(compilation_config=compilation, parallel_config=parallel)
         self.pass_ = SequenceParallel(config, forced=not only_savings)
+        self.pass_.kernel_plan = KernelPlan({"collective_overlap": "turned off"})
         self.sharded, self.shapes_at_splits = sharded, []
         super().__init__(rewrite or functools.partial(self.pass_.rewrite, tokens=None))
 

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 
 from torch import fx
 
-from vllm_weft import settings
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.sharding import plan, splits
 from vllm_weft.compilation.sharding.flow import Flow, FlowAnalyzer, Role
@@ -13,6 +12,7 @@ from vllm_weft.compilation.sharding.fuse import fuse_norm_steps
 from vllm_weft.compilation.sharding.rewrite import Rewriter
 from vllm_weft.compilation.sharding.traffic import count_traffic
 from vllm_weft.ops import collectives
+from vllm_weft.selection.features import FEATURES
 from vllm_weft.selection.features.collectives import CollectiveOverlap
 
 if TYPE_CHECKING:
@@ -39,7 +39,7 @@ class SequenceParallel(Pass):
     @property
     def only_savings(self) -> bool:
         """Unless a setting requests more, apply only the rewrite that removes a collective."""
-        return not self.forced and settings.SP_MIN_TOKENS.get() is None
+        return not (self.forced or FEATURES[self.name].is_forced())
 
     def key(self) -> str:
         return f"{self.name} {self.tp_size}"

@@ -64,9 +64,10 @@ def get_directory(config: "VllmConfig") -> Path:
         settings.BACKEND.get(),
         (model.model, model.revision, model.dtype, model.quantization, model.max_model_len),
         (config.cache_config.cache_dtype, config.cache_config.block_size),
-        config.kernel_config.enable_flashinfer_autotune,
+        (config.kernel_config.enable_flashinfer_autotune, config.attention_config.backend),
         (config.compilation_config.cudagraph_mode, get_max_captured_tokens(config)),
         (parallel.tensor_parallel_size, parallel.pipeline_parallel_size),
+        (parallel.data_parallel_size, parallel.data_parallel_size_local),
         (parallel.enable_expert_parallel, parallel.disable_custom_all_reduce),
         (parallel.nnodes, parallel.nnodes > 1 and parallel.master_addr),
     )
