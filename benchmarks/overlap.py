@@ -1,4 +1,4 @@
-"""Times collective overlap and sequence parallelism on CPU hosts with a rate-limited link.
+"""Times the features that hide or reduce communication, on CPU hosts with a rate-limited link.
 
     sudo python -m benchmarks.overlap [--sections overlap] [--rates 1000,300] [--output NAME]
 
@@ -25,6 +25,7 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.text import Text
+from transformers import AutoTokenizer
 
 from benchmarks.cluster import Cluster, ClusterUnavailableError, create_cluster
 from vllm_weft import settings
@@ -48,35 +49,34 @@ MASTER_PORTS = itertools.count(29600, 100)
 IDLE_INTERVAL_S, IDLE_BYTES = 1.1, 4096
 
 
+FEATURES = "collective_overlap", "expert_overlap", "sequence_parallel", "int8_collectives"
+DECODE = Workload(1, 1, 8)
+PERPLEXITY_TEXTS = sorted((Path(__file__).parents[1] / "docs").glob("*.md"))
+NUM_PERPLEXITY_PROMPTS = 4
+
+
 @dataclass(frozen=True)
 class Section:
-    pass_name: str
+    # The feature whose threshold the table shows.
+    feature: str
     num_hosts: int
     flags: Sequence[str]
-    # At the default rates, the baseline spends these fractions of a step on the link.
-    link_fractions: Sequence[float]
-    fixed_rates: Sequence[int] = ()
+    # At the last default rate, the baseline spends this fraction of a step on the link.
+    link_fraction: float
+    # None is unlimited.
+    fixed_rates: Sequence[int | None] = (None, 1000)
     # Timed at the last rate only.
-    short_workloads: Sequence[Workload] = ()
+    short_workloads: Sequence[Workload] = (DECODE,)
     num_layers: int | None = None
+    is_int8: bool = False
 
 
 SECTIONS = {
-    "overlap": Section(
-        "collective_overlap",
-        2,
-        ["-tp=2"],
-        link_fractions=[0.4],
-        fixed_rates=[1000],
-        short_workloads=[Workload(1, 512, 1), Workload(1, 256, 1), Workload(1, 1, 8)],
-    ),
-    # The rewrite changes the tensor-parallel group's traffic, so each rank is a host.
+    "overlap": Section("collective_overlap", 2, ["-tp=2"], 0.4),
+    "int8": Section("collective_overlap", 2, ["-tp=2"], 0.65, (), is_int8=True),
+    "data-parallel": Section("expert_overlap", 2, ["-dp=2", "--enable-expert-parallel"], 0.4),
     "expert-parallel": Section(
-        "sequence_parallel",
-        4,
-        ["-tp=2", "-dp=2", "--enable-expert-parallel"],
-        link_fractions=[0.4, 0.75],
-        num_layers=4,
+        "expert_overlap", 4, ["-tp=2", "-dp=2", "--enable-expert-parallel"], 0.4, num_layers=4
     ),
 }
 
@@ -118,7 +118,7 @@ def start_engine(cluster: Cluster, spec: EngineSpec) -> Iterator[Engine]:
 
 
 def create_specs(section: Section, options: argparse.Namespace) -> dict[str, EngineSpec]:
-    """Engines without the section's pass and with default settings."""
+    """Engines without `FEATURES`, and with default settings."""
     # A host that fails to start stops the others after this timeout.
     flags = [*section.flags, "--kv-cache-memory-bytes=256M", "--distributed-timeout-seconds=900"]
     spec = EngineSpec(options.model, flags, verbose=options.verbose)
@@ -127,16 +127,14 @@ def create_specs(section: Section, options: argparse.Namespace) -> dict[str, Eng
         directory = snapshot_download(spec.model, allow_patterns=["*.json", "*.safetensors"])
         spec = replace(spec, model=directory)
     spec = configure_for_workloads(spec, [PREFILL, *section.short_workloads], shares_device=False)
-    # One pass at a time: overlap would hide the bytes that sequence parallelism saves.
-    others = "" if section.pass_name == "collective_overlap" else "-collective_overlap,"
-    passes = {BASELINE_VARIANT: f"{others}-{section.pass_name}", WEFT_VARIANT: others}
-    # The link's rate is not in the key of the calibration cache.
-    return {
-        variant: replace(
-            spec, env={settings.PASSES.name: text, settings.PLAN.name: settings.REMEASURE}
-        )
-        for variant, text in passes.items()
+    envs = {
+        BASELINE_VARIANT: {settings.PASSES.name: ",".join(f"-{name}" for name in FEATURES)},
+        # The link's rate is not in the key of the calibration cache.
+        WEFT_VARIANT: {settings.PLAN.name: settings.REMEASURE},
     }
+    if section.is_int8:
+        envs[WEFT_VARIANT][settings.INT8_MIN_TOKENS.name] = "16"
+    return {variant: replace(spec, env=env) for variant, env in envs.items()}
 
 
 def measure_latency(
@@ -150,12 +148,21 @@ def measure_latency(
     return latency_ms, read_mean_bytes_sent(cluster) - bytes_before
 
 
-def derive_rates(cluster: Cluster, baseline: Engine, fractions: Sequence[float]) -> list[int]:
-    """The rates in Mbit/s at which the link takes `fractions` of the baseline's step."""
-    samples = [measure_latency(cluster, baseline, PREFILL, None, seed) for seed in (-2, -3)]
-    latency_ms, num_bytes = min(samples)
-    mbit_per_s = num_bytes * 8e-3 / latency_ms
-    return [int(float(f"{mbit_per_s * (1 - f) / f:.2g}")) for f in fractions]
+def derive_rate(cluster: Cluster, baseline: Engine, fraction: float) -> int:
+    """The rate in Mbit/s at which the link takes `fraction` of the baseline's step."""
+    samples = [measure_latency(cluster, baseline, PREFILL, None, seed) for seed in (-2, -3, -4)]
+    latency_ms, num_bytes = statistics.median_low(samples)
+    return int(float(f"{num_bytes * 8e-3 / latency_ms * (1 - fraction) / fraction:.2g}"))
+
+
+def measure_perplexity(cluster: Cluster, engine: Engine, model: str) -> float:
+    """On the first tokens of the project's docs, in prompts as long as the prefill's."""
+    cluster.set_link_rate(None)
+    text, length = "".join(path.read_text() for path in PERPLEXITY_TEXTS), PREFILL.input_len
+    tokens = AutoTokenizer.from_pretrained(model).encode(text)
+    prompts = (tokens[index * length :][:length] for index in range(NUM_PERPLEXITY_PROMPTS))
+    logprobs = [value for prompt in prompts for value in engine.call("score_tokens", prompt)[0]]
+    return math.exp(-statistics.mean(logprobs))
 
 
 def measure_workload(
@@ -182,14 +189,14 @@ def measure_workload(
     return result
 
 
-def describe_plan(engine: Engine, pass_name: str) -> dict[str, Any]:
-    """The token ranges in which the pass rewrote the first rank's graph, and what was measured."""
-    records = [
-        record for record in engine.report if (record["pass"], record["rank"]) == (pass_name, 0)
-    ]
+def describe_plan(engine: Engine, feature: str) -> dict[str, Any]:
+    """The token ranges in which `feature` ran on the first rank, and what calibration measured."""
+    records = [record for record in engine.report if record["rank"] == 0]
+    enabled = [record for record in records if record["rewrites"] and record["pass"] in FEATURES]
     return {
-        "token_ranges": [record["range"] for record in records if record["rewrites"]],
-        "calibration": records[-1].get("speedups"),
+        "token_ranges": [record["range"] for record in enabled if record["pass"] == feature],
+        "enabled": sorted({record["pass"] for record in enabled}),
+        "calibration": {r["pass"]: r["speedups"] for r in records if r.get("speedups")},
     }
 
 
@@ -199,7 +206,7 @@ def run_section(name: str, machine: Machine, options: argparse.Namespace) -> dic
     record: dict[str, Any] = {
         "model": options.model,
         "machine": asdict(machine),
-        "pass": section.pass_name,
+        "feature": section.feature,
         "flags": section.flags,
         "num_hosts": section.num_hosts,
         "num_layers": options.layers or section.num_layers,
@@ -211,9 +218,8 @@ def run_section(name: str, machine: Machine, options: argparse.Namespace) -> dic
         start_engine(cluster, specs[BASELINE_VARIANT]) as baseline,
     ):
         rates = options.rates or [
-            None,
             *section.fixed_rates,
-            *derive_rates(cluster, baseline, section.link_fractions),
+            derive_rate(cluster, baseline, section.link_fraction),
         ]
         for rate in rates:
             # A new engine for each rate, since it calibrates on the link that it finds.
@@ -224,9 +230,14 @@ def run_section(name: str, machine: Machine, options: argparse.Namespace) -> dic
                 has_short = rate == rates[-1] and not options.prefill_only
                 for workload in (PREFILL, *(section.short_workloads if has_short else ())):
                     result = measure_workload(cluster, engines, workload, rate, options.rounds)
-                    record["results"].append(result | describe_plan(engine, section.pass_name))
-                    if options.output:
-                        save_section(record, f"{options.output}-{name}")
+                    record["results"].append(result | describe_plan(engine, section.feature))
+                if section.is_int8:
+                    record["perplexity"] = {
+                        variant: measure_perplexity(cluster, scorer, specs[variant].model)
+                        for variant, scorer in engines.items()
+                    }
+            if options.output:
+                save_section(record, f"{options.output}-{name}")
     return record
 
 
@@ -252,11 +263,13 @@ def format_row(result: Mapping[str, Any]) -> dict[str, str]:
 
 def print_section(record: Mapping[str, Any]) -> None:
     rows = list(map(format_row, record["results"]))
-    title = f"{record['pass']} at {' '.join(record['flags'])}"
+    title = f"{record['feature']} at {' '.join(record['flags'])}"
     table = create_table(title, *rows[0], numeric_columns=list(rows[0])[1:])
     for row in rows:
         table.add_row(*map(Text, row.values()))
     Console(width=140).print(table)
+    for variant, perplexity in record.get("perplexity", {}).items():
+        print(f"Perplexity, {variant}: {perplexity:.2f}")
 
 
 def save_section(record: Mapping[str, Any], stem: str) -> None:

@@ -219,7 +219,14 @@ OVERLAP_MIN_TOKENS: Setting[int | None] = Setting(
     _create_int_parser(2),
     "an integer from 2",
     "The first token count at which collectives overlap with compute. Setting it turns the overlap "
-    "on for any model with more than one tensor-parallel rank.",
+    "on, without timing, for tensor-parallel collectives and for MoE dispatch and combine.",
+)
+INT8_MIN_TOKENS: Setting[int | None] = Setting(
+    "VLLM_WEFT_INT8_MIN_TOKENS",
+    None,
+    _create_int_parser(1),
+    "an integer from 1",
+    "The first token count at which a collective sends hidden states as int8. It is lossy.",
 )
 FUSION_MIN_BYTES: Setting[int] = Setting(
     "VLLM_WEFT_FUSION_MIN_BYTES",

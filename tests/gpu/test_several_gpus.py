@@ -177,6 +177,32 @@ def test_overlap_on_a_side_stream_matches_transformers(model, env, kinds):
     assert record["rewrites"] == NUM_ALL_REDUCES * len(kinds), record
 
 
+@pytest.mark.num_gpus(2)
+@pytest.mark.parametrize(
+    ("quantization", "env"),
+    [("fp8", {}), ("fp8_per_block", {"VLLM_WEFT_INT8_MIN_TOKENS": "1"})],
+    ids=["fp8", "block fp8, int8 collectives"],
+)
+def test_overlap_chunks_quantized_linear_layers(tmp_path, quantization, env):
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 256}
+    model = models.save_tiny_model("qwen3", tmp_path, num_hidden_layers=2, head_dim=64, **sizes)
+    run = run_engine(
+        model,
+        lambda llm: (generate(llm, PROMPTS), llm.collective_rpc("pop_exchanges")[0]),
+        env=env | {"VLLM_WEFT_OVERLAP_MIN_TOKENS": "3"},
+        compilation_config=create_compilation_config(1, 8, **NO_FUSED_ALL_REDUCE),
+        **ENGINE
+        | {"enable_expert_parallel": False, "quantization": quantization, "dtype": "bfloat16"},
+    )
+
+    completions, exchanges = run.result
+    record = run.report.get_record("collective_overlap", 41)
+    assert (record["rewrites"], record["chunked_matmuls"]) == (NUM_ALL_REDUCES, 4 * 2), record
+    assert {exchange["dtype"] for exchange in exchanges} == ({"torch.int8"} if env else set())
+    errors = map(functools.partial(models.compute_logprob_errors, model), PROMPTS, completions)
+    assert torch.cat(list(errors)).median() < 0.1
+
+
 @pytest.mark.num_gpus(4)
 def test_pipeline_parallel_matches_transformers(model):
     report, _ = run_with_overlap(model, {"VLLM_WEFT_SP_MIN_TOKENS": "3"}, pipeline_parallel_size=2)

@@ -5,7 +5,9 @@ from collections import Counter
 import torch
 from triton.backends.nvidia.driver import CudaLauncher
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+from vllm.v1.worker.gpu_worker import Worker
 
+from tests.support.exchange_recorder import ExchangeRecorder
 from tests.support.overlap_recorder import OverlapRecorder
 from vllm_weft.benchmark.worker_extension import BenchmarkWorkerExtension
 from vllm_weft.ops.backends.triton.launch import Kernel
@@ -51,16 +53,32 @@ def launch_kernel(kernel, *args, call=Kernel.__call__, **kwargs):
     compiled_kernels[kernel.jit.__name__] = len(kernel._loaded)
 
 
+def profile_memory(worker, profile=Worker.determine_available_memory):
+    """The KV cache gets the memory that this peak leaves."""
+    torch.cuda.reset_peak_memory_stats()
+    available_bytes = profile(worker)
+    state["peak_bytes"] = torch.cuda.max_memory_allocated()
+    return available_bytes
+
+
 compiled_kernels = {}
+Worker.determine_available_memory = profile_memory
 Kernel.__call__ = launch_kernel
 call_before(CudaLauncher, "__call__", record_launch)
 call_before(torch.cuda.CUDAGraph, "replay", lambda _: counts.update(["num_replays"]))
 call_before(PyNcclCommunicator, "reduce_scatter", record_reduce_scatter)
-for name in ("all_reduce", "all_gather", "all_gatherv", "reduce_scatter", "reduce_scatterv"):
+for name in (
+    "all_reduce",
+    "all_gather",
+    "all_gatherv",
+    "reduce_scatter",
+    "reduce_scatterv",
+    "recv",
+):
     call_before(PyNcclCommunicator, name, record_collective)
 
 
-class GpuTestExtension(BenchmarkWorkerExtension, OverlapRecorder):
+class GpuTestExtension(BenchmarkWorkerExtension, OverlapRecorder, ExchangeRecorder):
     def mark_start_of_serving(self):
         counts["num_replays"] = 0
         self.weft_compiled_at_start = dict(compiled_kernels)
@@ -68,6 +86,9 @@ class GpuTestExtension(BenchmarkWorkerExtension, OverlapRecorder):
     def get_launch_record(self):
         new_kernels = compiled_kernels.items() - self.weft_compiled_at_start.items()
         return dict(counts) | {"compiled_while_serving": sorted(name for name, _ in new_kernels)}
+
+    def get_profiled_peak_bytes(self):
+        return state["peak_bytes"]
 
     def read_first_kv_cache(self):
         layers = self.vllm_config.compilation_config.static_forward_context.values()

@@ -18,6 +18,7 @@ from vllm_weft.ops import (
     backend_registry,
     decode_attention,
     experts,
+    int8_groups,
     norm_linear,
     rms_norm_fp8,
     route,
@@ -62,6 +63,7 @@ def list_calls(shape, has_fp8):
     yield "norm_linear", make_projection(qkv_size, hidden_size, norm=True, add=True), (1, 8)
     yield "attention_prologue", attention_prologue._make_sample(*heads), (7,)
     yield "decode_attention", decode_attention._make_sample(*heads, 100), (7,)
+    yield "requantize_int8_sum", int8_groups._make_terms_sample(2, hidden_size, False), (7,)
     if has_fp8:
         yield "add_rms_norm_fp8", rms_norm_fp8._make_sample(hidden_size, 64), (7,)
     if num_experts:

@@ -50,7 +50,9 @@ def assert_matches_on_both_paths(op, kernels, device, arguments, expect_launch):
     assert_kernel_matches(op, kernels, tuple(arguments.values()), expect_launch)
 
 
-@each_op
+@pytest.mark.parametrize(
+    "op", [op for op in OPS.values() if len(op.tensor_indices) > 1], ids=lambda op: op.name
+)
 @pytest.mark.parametrize(
     ("device", "other_device"), [("cpu", "meta"), *itertools.permutations(DEVICES, 2)]
 )
@@ -78,7 +80,9 @@ def test_fp64_runs_the_reference(op, kernels, device):
         arguments = build_arguments(op, sample_name, device, dtype=torch.float64)
         if op.name == "experts":
             arguments["topk_weights"] = arguments["topk_weights"].double()
-        assert_matches_on_both_paths(op, kernels, device, arguments, expect_launch=False)
+        # No argument of this op has the model's dtype.
+        expect_launch = op.name == "requantize_int8_sum"
+        assert_matches_on_both_paths(op, kernels, device, arguments, expect_launch)
 
 
 @each_implementation

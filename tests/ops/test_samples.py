@@ -24,6 +24,7 @@ COVERING_SAMPLES = [
     ("norm_linear", "large, silu"),
     ("experts", "2 of 24"),
     ("route", "groups, bias"),
+    ("requantize_int8_sum", "3 terms, odd width"),
 ]
 CASES = [
     pytest.param(*implementation.values, name, id=f"{implementation.id}-{name}")

@@ -183,3 +183,9 @@ def assert_matches_transformers(
         # If each token is the greedy choice after those before it, greedy decoding gives them all.
         logprobs, tokens = compute_logprobs(directory, prompt, completion.tokens).max(-1)
         assert_completions_match(completion, Completion(tokens.tolist(), logprobs.tolist()))
+
+
+def compute_logprob_errors(model, prompt, completion):
+    """For each generated token, the distance of its logprob from that of transformers in fp32."""
+    steps = compute_logprobs(model, prompt, completion.tokens)
+    return (steps[range(len(steps)), completion.tokens] - torch.tensor(completion.logprobs)).abs()

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from vllm_weft.compat.fx_ops import OpOverload, get_schema
+from vllm_weft.compat.fx_functionalization import auto_functionalized
+from vllm_weft.compat.fx_ops import OpOverload, get_op_name, get_schema
 from vllm_weft.compat.fx_values import get_storage_id, tree_leaves
 from vllm_weft.ops.collectives import get_shard_size
 
@@ -20,6 +21,10 @@ def get_fake_value(argument: Any) -> Any:
 def get_arg(node: fx.Node, index: int) -> Any:
     """`node.args[index]`, untyped, for callers that know its type from the node's target."""
     return node.args[index]
+
+
+def get_wrapped_op_name(node: fx.Node) -> str:
+    return get_op_name(node.args[0] if node.target is auto_functionalized else node.target)
 
 
 def get_tensors(values: Any) -> list[Tensor]:

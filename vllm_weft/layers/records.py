@@ -26,7 +26,8 @@ def create_layer_records(model: LoadedModel, plan: KernelPlan) -> Iterator[Repor
         if isinstance(reason := plan.selections[name], str):
             yield create_skipped_record(name, full_range, reason)
             continue
-        selections = [restrict_range(x[name], full_range, source) for x in layers if name in x]
+        owners = layers if feature.is_per_layer else [plan.selections]
+        selections = [restrict_range(x[name], full_range, source) for x in owners if name in x]
         layer_counts = Counter(
             selection for selection in selections if isinstance(selection, Tokens)
         )

@@ -7,34 +7,21 @@ An op does not read the tensors in `after`: they only order it behind the ops th
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vllm_weft.ops.collectives import define_op, get_tp_group
+from vllm_weft.ops.exchange import StreamWork, Work, fork_side_stream, get_nccl
+from vllm_weft.ops.int8_collectives import select_communicator
 
 # The values of `kind`. For the last two, tp_size divides the unsharded row count.
 ALL_REDUCE, REDUCE_SCATTER, ALL_GATHER = "all_reduce", "reduce_scatter", "all_gather"
 
 
-class _Work(Protocol):
-    def wait(self) -> Tensor: ...
-
-
-class _StreamWork(NamedTuple):
-    result: Tensor
-    # None if the collective ran on the current stream.
-    event: Any = None
-
-    def wait(self) -> Tensor:
-        if self.event is not None:
-            torch.cuda.current_stream().wait_event(self.event)
-        return self.result
-
-
 # The collectives in flight and their inputs, by the address of their handle.
-_pending: dict[int, tuple[_Work, Tensor]] = {}
+_pending: dict[int, tuple[Work, Tensor]] = {}
 
 
 def _create_result(x: Tensor, kind: str, tp_size: int) -> Tensor:
@@ -48,16 +35,9 @@ def _create_handle(x: Tensor, *_: Any) -> Tensor:
     return x.new_empty(1, dtype=torch.uint8)
 
 
-@functools.cache
-def _get_side_stream(device: torch.device) -> torch.cuda.Stream:
-    """High priority, so that NCCL gets SMs as soon as a matmul's blocks release them."""
-    return torch.cuda.Stream(device, priority=-1)
-
-
-def _start_on_side_stream(nccl: Any, x: Tensor, kind: str) -> _Work:
+def _start_on_side_stream(nccl: Any, x: Tensor, kind: str) -> Work:
     """Both buffers belong to the current stream, which holds them until it has waited."""
-    result, stream = _create_result(x, kind, nccl.world_size), _get_side_stream(x.device)
-    stream.wait_stream(torch.cuda.current_stream())
+    result, stream = _create_result(x, kind, nccl.world_size), fork_side_stream(x.device)
     if kind == ALL_REDUCE:
         nccl.all_reduce(x, result, stream=stream)
     elif kind == REDUCE_SCATTER:
@@ -66,14 +46,15 @@ def _start_on_side_stream(nccl: Any, x: Tensor, kind: str) -> _Work:
         nccl.all_gather(
             result.view(-1).view(torch.uint8), x.view(-1).view(torch.uint8), stream=stream
         )
-    return _StreamWork(result, stream.record_event())
+    return StreamWork(lambda: result, stream.record_event())
 
 
-def _start_work(x: Tensor, kind: str) -> _Work:
+def _start_work(x: Tensor, kind: str) -> Work:
     group = get_tp_group()
-    communicator, tp_size = group.device_communicator, group.world_size
-    nccl = getattr(communicator, "pynccl_comm", None)
-    if nccl is not None and not nccl.disabled:
+    tp_size = group.world_size
+    num_tokens = {ALL_REDUCE: None, REDUCE_SCATTER: len(x), ALL_GATHER: len(x) * tp_size}[kind]
+    communicator = select_communicator(group.device_communicator, x, num_tokens)
+    if (nccl := get_nccl(communicator)) is not None:
         return _start_on_side_stream(nccl, x, kind)
     weft = torch.ops.weft
     name, blocking_function, arguments = {
@@ -83,12 +64,13 @@ def _start_work(x: Tensor, kind: str) -> _Work:
             functools.partial(weft.reduce_scatter_rows, tp_size=tp_size),
             (),
         ),
-        ALL_GATHER: ("start_all_gather_rows", weft.all_gather_rows, (len(x) * tp_size,)),
+        ALL_GATHER: ("start_all_gather_rows", weft.all_gather_rows, (num_tokens,)),
     }[kind]
     if start := getattr(communicator, name, None):
-        work: _Work = start(x, *arguments)
+        work: Work = start(x, *arguments)
         return work
-    return _StreamWork(blocking_function(x, *arguments))
+    result = blocking_function(x, *arguments)
+    return StreamWork(lambda: result)
 
 
 @define_op(fake=_create_handle)

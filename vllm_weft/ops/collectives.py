@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from vllm_weft.compat.torch_library import OpOverload
+from vllm_weft.ops.int8_collectives import select_communicator
 from vllm_weft.ops.registry import LIBRARY
 
 
@@ -80,7 +81,7 @@ def maybe_chunk_residual(x: Tensor, residual: Tensor) -> Tensor:
 @define_op(fake=lambda x, tp_size: _new_with_num_rows(x, get_shard_size(x.shape[0], tp_size)))
 def reduce_scatter_rows(x: Tensor, tp_size: int) -> Tensor:
     """This rank's rows of the sum of `x` over the ranks, zero-padded."""
-    communicator = get_tp_group().device_communicator
+    communicator = select_communicator(get_tp_group().device_communicator, x, len(x))
     if hasattr(communicator, "reduce_scatter_rows"):
         return communicator.reduce_scatter_rows(x)
     if len(x) % tp_size:
@@ -91,7 +92,8 @@ def reduce_scatter_rows(x: Tensor, tp_size: int) -> Tensor:
 @define_op(fake=_new_with_num_rows)
 def all_gather_rows(x: Tensor, num_tokens: int) -> Tensor:
     """The shards of all ranks, concatenated and truncated to `num_tokens`."""
-    communicator, x = get_tp_group().device_communicator, x.contiguous()
+    x = x.contiguous()
+    communicator = select_communicator(get_tp_group().device_communicator, x, num_tokens)
     if hasattr(communicator, "all_gather_rows"):
         return communicator.all_gather_rows(x, num_tokens)
     # Not every communicator supports FP8 or bool; all of them support uint8.

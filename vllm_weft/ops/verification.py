@@ -29,6 +29,8 @@ class Case:
     num_calls: int = 1
     # Whether the calls replay from a CUDA graph in an engine.
     is_captured: bool = False
+    # The relative error that a lossy kernel may have, if that is more than rounding gives.
+    tolerance: float = 0.0
 
 
 def find_failure(case: Case, baseline_outputs: Any = None) -> str | None:
@@ -44,7 +46,7 @@ def find_failure(case: Case, baseline_outputs: Any = None) -> str | None:
             (TOLERANCES[x.dtype] for x in expected if x.itemsize == 2 and x.is_floating_point()),
             default=0.0,
         )
-        tolerances = [max(TOLERANCES.get(x.dtype, 0.0), minimum) for x in expected]
+        tolerances = [max(TOLERANCES.get(x.dtype, 0.0), minimum, case.tolerance) for x in expected]
         for x, other, tolerance in zip(actual, expected, tolerances, strict=True):
             if not (error := _compute_error(x, other)) <= tolerance:
                 return f"it differs from the reference by {error:.1%}"

@@ -50,9 +50,10 @@ class LoadedModel:
         return str(self.config.device_config.device_type)
 
     def list_kernel_layers(self) -> Iterator[tuple[Any, KernelLayer]]:
-        """Each layer of vLLM's, and the object that owns its kernels: itself or its `impl`."""
+        """Each layer of vLLM's, with each object that owns kernels of it."""
         for layer in self.config.compilation_config.static_forward_context.values():
-            for owner in (layer, getattr(layer, "impl", None)):
+            parts = (getattr(layer, name, None) for name in ("impl", "expert_pipeline"))
+            for owner in (layer, *parts):
                 if isinstance(owner, KernelLayer):
                     yield layer, owner
 
@@ -85,7 +86,9 @@ class Feature:
     no_layer_reason = "the model has no layer that it supports"
     # False if it runs for all of its candidate range or for none.
     supports_ranges: ClassVar[bool] = True
-    # Whether its probes communicate, so that all tensor-parallel ranks run them together.
+    # False for a LAYER feature that runs between the layers, so that none of them declares it.
+    is_per_layer: ClassVar[bool] = True
+    # Whether its probes communicate, so that the ranks of `get_rank_group` run them together.
     is_collective: ClassVar[bool] = False
     # Its measured speedup must exceed this.
     min_speedup: ClassVar[float] = 1.0
@@ -93,6 +96,11 @@ class Feature:
     def is_forced(self) -> bool:
         """Whether a setting turns it on without timing."""
         return is_forced(self.name)
+
+    def get_rank_group(self) -> Any:
+        from vllm.distributed import get_tp_group
+
+        return get_tp_group()
 
     def select(self, config: "VllmConfig", forced: bool) -> Selection:
         """The candidate range, or why it is disabled. `forced` lifts reasons of speed only."""

@@ -1,6 +1,7 @@
 """`vllm serve` across emulated hosts, with vLLM's multi-node flags."""
 
 import contextlib
+import functools
 import signal
 import subprocess
 import sys
@@ -10,10 +11,16 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import requests
+import torch
 
 from benchmarks.cluster import ClusterUnavailableError, create_cluster
 from tests.support.engine import SMALL_ENGINE, format_flags, serve, start_engine_process
-from tests.support.models import assert_matches_transformers, random_prompts, save_tiny_model
+from tests.support.models import (
+    assert_matches_transformers,
+    compute_logprob_errors,
+    random_prompts,
+    save_tiny_model,
+)
 from vllm_weft.benchmark.process import EngineError
 
 pytestmark = pytest.mark.slow
@@ -22,6 +29,8 @@ PROMPTS = random_prompts(1, 5, 41)
 EAGER = "--enforce-eager"
 PASSES_FROM_4_TOKENS = {"VLLM_WEFT_SP_MIN_TOKENS": "4", "VLLM_WEFT_OVERLAP_MIN_TOKENS": "4"}
 EXPERT_PARALLEL = "-dp=2", "-tp=2", "--enable-expert-parallel"
+OVERLAP_PROMPTS = random_prompts(5, 131, 200)
+RECORDER = "--worker-extension-cls=tests.support.timed_exchanges.TimedExchanges"
 
 
 @pytest.fixture(scope="module")
@@ -145,6 +154,69 @@ def test_expert_parallel(start_cluster, model, tmp_path, layout):
         assert "group ep:0 use torch.distributed" in log
         assert ("group tp:0 use shared memory" in log) == (layout != "4 nodes")
         assert ("Local rank 0 of 1 " if layout == "4 nodes" else "Local rank 1 of 2 ") in log
+
+
+def complete_on_uneven_ranks(server):
+    """One rank is idle; then both work, on either side of the overlap's threshold."""
+    prompts = [*OVERLAP_PROMPTS, *OVERLAP_PROMPTS]
+    completions = [server.complete(prompt, dp_rank=0) for prompt in OVERLAP_PROMPTS]
+    with ThreadPoolExecutor() as pool:
+        completions += pool.map(server.complete, OVERLAP_PROMPTS, [0, 1, 0])
+    return prompts, completions
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [
+        ("qwen2_moe", ["-dp=2", "--enable-expert-parallel", EAGER]),
+        pytest.param("granitemoe", ["-dp=2"], marks=pytest.mark.matrix),
+        pytest.param("qwen3_moe", EXPERT_PARALLEL, marks=pytest.mark.matrix),
+    ],
+    ids=["shared expert", "sharded experts", "sequence parallel"],
+)
+def test_calibrated_expert_overlap_serves_until_a_host_dies(start_cluster, tmp_path, family, flags):
+    model, cluster = (
+        save_tiny_model(family, tmp_path / "model"),
+        start_cluster(2 + 2 * ("-tp=2" in flags)),
+    )
+    envs = [{"VLLM_WEFT_PLAN": "auto", "VLLM_SERVER_DEV_MODE": "1"}] * len(cluster.hosts)
+    with serve_on_cluster(cluster, model, tmp_path, *flags, RECORDER, host_envs=envs) as started:
+        server, followers = started
+        server.call_workers("pop_exchanges")
+        assert_matches_transformers(model, *complete_on_uneven_ranks(server))
+        exchanges = server.call_workers("pop_exchanges")[0]
+        record = server.report.get_record("expert_overlap", 128)
+
+        assert record["range"] == [128, 256] and record["rewrites"], record
+        assert max(exchange["num_in_flight"] for exchange in exchanges) == 1
+        # The row counts of a dispatch by owner are int64.
+        is_by_owner = "torch.int64" in {exchange["dtype"] for exchange in exchanges}
+        assert is_by_owner == ("--enable-expert-parallel" in flags)
+        if "-tp=2" in flags:
+            assert server.report.get_record("collective_overlap", 128)["rewrites"]
+
+        find_worker(followers[-1]).kill()
+
+        assert_request_fails(server, timeout=120)
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("flags", [["-tp=2"], [*EXPERT_PARALLEL, EAGER]], ids=["tp", "experts"])
+def test_int8_collectives_stay_near_transformers(start_cluster, model, tmp_path, flags):
+    cluster = start_cluster(4 if EAGER in flags else 2)
+    env = PASSES_FROM_4_TOKENS | {"VLLM_WEFT_INT8_MIN_TOKENS": "1", "VLLM_SERVER_DEV_MODE": "1"}
+    envs = [env] * len(cluster.hosts)
+    with serve_on_cluster(cluster, model, tmp_path, *flags, RECORDER, host_envs=envs) as started:
+        server, _ = started
+        completions = list(map(server.complete, OVERLAP_PROMPTS))
+        dtypes = {exchange["dtype"] for exchange in server.call_workers("pop_exchanges")[0]}
+        assert server.report.get_record("int8_collectives", 1)["rewrites"]
+
+    assert dtypes - {"torch.int64"} == {"torch.int8"}
+    errors = torch.cat(
+        [*map(functools.partial(compute_logprob_errors, model), OVERLAP_PROMPTS, completions)]
+    )
+    assert 1e-4 < errors.median() < 0.03
 
 
 @pytest.mark.matrix

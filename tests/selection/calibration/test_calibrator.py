@@ -175,6 +175,8 @@ def run_in_child(directory, signal_number, variant="default"):
     if not (pid := os.fork()):
         try:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            # A shell ignores it for its background jobs.
+            signal.signal(signal.SIGINT, signal.default_int_handler)
             speedups = {"a": {"default": [2] * 4, "other": [3] * 4}}
             calibrate(directory, FakeFeature(speedups=speedups, kernel=kernel))
         finally:

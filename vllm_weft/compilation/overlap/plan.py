@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import SymInt, Tensor, fx
 
-from vllm_weft.compilation.graphs import get_fake_value, get_tensors
+from vllm_weft.compilation.graphs import get_fake_value, get_tensors, get_wrapped_op_name
 from vllm_weft.compilation.memory.aliases import get_view_base
 from vllm_weft.compilation.memory.peak import BufferTracker, estimate_peak
 from vllm_weft.compilation.overlap import rules
@@ -60,7 +60,7 @@ def plan_chunks(graph: fx.Graph, tp_size: int, moe_reason: str | None = None) ->
     if plan.num_tokens is None:
         plan.skip_reasons["its row count is not the token count, or is 1"] = len(collectives)
         return plan
-    kinds = {rules.COLLECTIVES[rules.get_wrapped_op_name(node)] for node in collectives}
+    kinds = {rules.COLLECTIVES[get_wrapped_op_name(node)] for node in collectives}
     plan.num_shards = 1 if kinds == {async_collectives.ALL_REDUCE} else tp_size
 
     candidates: dict[fx.Node, Rule] = {}
@@ -83,7 +83,7 @@ def plan_chunks(graph: fx.Graph, tp_size: int, moe_reason: str | None = None) ->
 
 def _find_num_tokens(graph: fx.Graph, collective: fx.Node) -> Any:
     values = get_fake_value([collective.args[0], collective])
-    is_scatter = rules.get_wrapped_op_name(collective) == "weft::reduce_scatter_rows"
+    is_scatter = get_wrapped_op_name(collective) == "weft::reduce_scatter_rows"
     if token_ops.get_token_axis(x := values[0 if is_scatter else 1]) is None:
         return None
     if isinstance(size := token_ops.get_num_tokens(x), int):

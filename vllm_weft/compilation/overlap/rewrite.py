@@ -99,7 +99,7 @@ class ChunkRewriter:
         kind, operands = self.plan.chunked[node]
         chunks = {operand: self._get_chunk(operand, index) for operand in operands}
         if kind == Kind.COLLECTIVE:
-            name = rules.COLLECTIVES[rules.get_wrapped_op_name(node)]
+            name = rules.COLLECTIVES[graphs.get_wrapped_op_name(node)]
             start = self._insert_call(start_collective, chunks[operands[0]], name, self.after)
             self.in_flight[node, index], self.after = start, [start]
         elif kind == Kind.RESHAPE:

@@ -10,9 +10,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from vllm_weft.compat.fx_functionalization import auto_functionalized
 from vllm_weft.compat.fx_ops import OpOverload, get_op_name
-from vllm_weft.compilation.graphs import bind_arguments, get_fake_value, get_tensors
+from vllm_weft.compilation.graphs import (
+    bind_arguments,
+    get_fake_value,
+    get_tensors,
+    get_wrapped_op_name,
+)
+from vllm_weft.compilation.overlap.quantized_matmuls import QuantizedMatmul
 from vllm_weft.compilation.sharding import token_ops
 from vllm_weft.compilation.sharding.calls import get_op_calls
 from vllm_weft.compilation.sharding.flow import is_tensor_parallel
@@ -52,10 +57,6 @@ _MOE_OPS = ("vllm::moe_forward", "vllm::moe_forward_shared")
 _DIM_OPS = {f"aten::{name}" for name in ("slice", "select", "split", "split_with_sizes", "cat")}
 
 
-def get_wrapped_op_name(node: fx.Node) -> str:
-    return get_op_name(node.args[0] if node.target is auto_functionalized else node.target)
-
-
 def is_moe_layer(node: fx.Node) -> bool:
     return get_wrapped_op_name(node) in _MOE_OPS
 
@@ -76,6 +77,8 @@ def find_rule(node: fx.Node) -> Rule | None:
         return Rule(Kind.GETITEM, inputs)
     if is_moe_layer(node):
         return Rule(Kind.MATMUL, inputs)
+    if isinstance(node.target, QuantizedMatmul):
+        return Rule(Kind.MATMUL, inputs[: len(node.target.operands)])
     if is_collective(node):
         return Rule(Kind.COLLECTIVE, inputs)
     if not isinstance(node.target, OpOverload) or not (calls := get_op_calls(node)):

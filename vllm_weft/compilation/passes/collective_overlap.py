@@ -5,6 +5,7 @@ from torch import fx
 from vllm_weft.compilation.base import Outcome, Pass, Stage, Tokens
 from vllm_weft.compilation.overlap import rules
 from vllm_weft.compilation.overlap.plan import plan_chunks
+from vllm_weft.compilation.overlap.quantized_matmuls import collapse_matmuls, expand_matmuls
 from vllm_weft.compilation.overlap.rewrite import ChunkRewriter
 from vllm_weft.compilation.sharding.traffic import count_traffic
 from vllm_weft.selection import overlap
@@ -35,6 +36,8 @@ def overlap_collectives(
     graph: fx.Graph, tp_size: int, num_chunks: int, moe_reason: str | None = None
 ) -> Outcome:
     """Rewrite an ATen graph. `moe_reason` says why MoE layers stay unchunked, if they must."""
+    if any(map(rules.is_collective, graph.nodes)):
+        collapse_matmuls(graph)
     plan = plan_chunks(graph, tp_size, moe_reason)
     collectives = plan.get_nodes(rules.Kind.COLLECTIVE)
     outcome = Outcome(rewrites=len(collectives), left_alone=plan.skip_reasons)
@@ -48,4 +51,5 @@ def overlap_collectives(
     if collectives:
         outcome.peaks["chunks"] = num_chunks
         ChunkRewriter(graph, plan, tp_size, num_chunks).run()
+    expand_matmuls(graph)
     return outcome

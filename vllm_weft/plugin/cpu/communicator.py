@@ -1,7 +1,7 @@
 """Collectives for CPU ranks: shared memory on one host, gloo between hosts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,9 +11,12 @@ from vllm.distributed.device_communicators.cpu_communicator import CpuCommunicat
 from vllm_weft.compat.vllm_cpu import get_group_timeout
 from vllm_weft.log import logger
 from vllm_weft.ops.checks import KERNEL_DTYPES, check_shape
+from vllm_weft.ops.exchange import Message, get_shard_sizes
+from vllm_weft.ops.int8_collectives import select_communicator
 from vllm_weft.ops.rms_norm import npu_add_rms_norm_bias
 from vllm_weft.plugin.cpu import gloo_collectives, shared_memory
 from vllm_weft.plugin.cpu.gloo_collectives import PendingCollective
+from vllm_weft.plugin.int8_communicator import Int8Communicator
 
 _KERNELS = torch.ops.weft_cpu
 
@@ -40,6 +43,12 @@ class WeftCpuCommunicator(CpuCommunicator):
         if self.segment:
             self.segment.close()
             self.segment = None
+
+    def start_exchange(
+        self, messages: Sequence[Message], compute_result: Callable[[], Any]
+    ) -> PendingCollective:
+        """See `ops.exchange`. It uses gloo on one host too."""
+        return gloo_collectives.start_exchange(self.device_group, messages, compute_result)
 
     def start_all_reduce(self, x: Tensor) -> PendingCollective:
         """The result is contiguous."""
@@ -74,22 +83,16 @@ class WeftCpuCommunicator(CpuCommunicator):
         return gloo_collectives.start_all_gather(self.device_group, shard, sizes)
 
     def start_reduce_scatter_rows(self, x: Tensor) -> PendingCollective:
-        sizes = self._get_shard_sizes(x.shape[0])
+        sizes = get_shard_sizes(len(x), self.world_size)
         return self.start_reduce_scatterv(x, sizes, sizes[0])
 
     def start_all_gather_rows(self, shard: Tensor, num_tokens: int) -> PendingCollective:
-        return self.start_all_gatherv(shard, self._get_shard_sizes(num_tokens))
+        return self.start_all_gatherv(shard, get_shard_sizes(num_tokens, self.world_size))
 
     def all_reduce(self, input_: Tensor) -> Tensor:
         reduced = self.start_all_reduce(input_).wait()
         # vLLM's fake for this op promises the input's strides.
         return reduced if input_.is_contiguous() else torch.empty_like(input_).copy_(reduced)
-
-    def _get_shard_sizes(self, num_tokens: int) -> list[int]:
-        num_rows = -(-num_tokens // self.world_size)
-        return [
-            max(min(num_rows, num_tokens - rank * num_rows), 0) for rank in range(self.world_size)
-        ]
 
     def all_gather(self, input_: Tensor, dim: int = -1) -> Tensor:
         dim %= input_.dim()
@@ -148,8 +151,13 @@ class WeftCpuCommunicator(CpuCommunicator):
                 epsilon,
                 scale,
             )
-        shard = self.reduce_scatter_rows(x)
+        communicator = select_communicator(self, x, num_tokens)
+        shard = communicator.reduce_scatter_rows(x)
         if scale != 1:
             shard *= scale
         y, _, residual_out = npu_add_rms_norm_bias(shard, residual, gamma, None, epsilon)
-        return self.all_gather_rows(y, num_tokens), residual_out
+        return communicator.all_gather_rows(y, num_tokens), residual_out
+
+
+class WeftCpuInt8Communicator(Int8Communicator, WeftCpuCommunicator):
+    """In use only with VLLM_WEFT_INT8_MIN_TOKENS."""

@@ -8,13 +8,14 @@ import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from vllm_weft.compat.vllm_cpu import get_group_timeout
+from vllm_weft.ops.exchange import Message
 
 _MAX_TAG = 2**31 - 1
 
@@ -31,9 +32,9 @@ class PendingCollective:
     """A collective in flight. Its input must not be written until `wait` returns."""
 
     transfers: Sequence[Transfer]
-    compute_result: Callable[[], Tensor]
+    compute_result: Callable[[], Any]
 
-    def wait(self) -> Tensor:
+    def wait(self) -> Any:
         """Return the result; call it once. Each transfer has the process group's timeout."""
         for work, timeout, description in self.transfers:
             try:
@@ -47,7 +48,7 @@ def _create_error(description: str, cause: RuntimeError) -> RuntimeError:
     return RuntimeError(f"{description} failed: a rank died, stalled or is unreachable. {cause}")
 
 
-def _start_exchange(
+def _start_transfers(
     group: dist.ProcessGroup, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
 ) -> list[Transfer]:
     """Send `inputs[r]` to each other rank r, and receive `outputs[r]` from it."""
@@ -72,6 +73,13 @@ def _start_exchange(
     return transfers
 
 
+def start_exchange(
+    group: dist.ProcessGroup, messages: Sequence[Message], compute_result: Callable[[], Any]
+) -> PendingCollective:
+    transfers = [transfer for message in messages for transfer in _start_transfers(group, *message)]
+    return PendingCollective(transfers, compute_result)
+
+
 def _sum_into(out: Tensor, terms: Sequence[Tensor]) -> Tensor:
     """Add in the order of ranks, and round once, as the shared-memory collectives do."""
     total = terms[0]
@@ -94,7 +102,7 @@ def start_reduce_scatter(
         _sum_into(out, terms)
         return shard
 
-    return PendingCollective(_start_exchange(group, parts, terms), compute_result)
+    return PendingCollective(_start_transfers(group, parts, terms), compute_result)
 
 
 def start_all_gather(
@@ -104,7 +112,7 @@ def start_all_gather(
     gathered = shard.new_empty((sum(sizes), *shard.shape[1:]))
     parts = gathered.split(list(sizes))
     local_part = parts[group.rank()].copy_(shard[: sizes[group.rank()]])
-    transfers = _start_exchange(group, [local_part] * len(sizes), parts)
+    transfers = _start_transfers(group, [local_part] * len(sizes), parts)
     return PendingCollective(transfers, lambda: gathered)
 
 
@@ -119,5 +127,5 @@ def start_all_reduce(group: dist.ProcessGroup, x: Tensor) -> PendingCollective:
     x = x.contiguous()
     received = torch.empty_like(x)
     terms = [x, received] if group.rank() == 0 else [received, x]
-    transfers = _start_exchange(group, [x, x], terms)
+    transfers = _start_transfers(group, [x, x], terms)
     return PendingCollective(transfers, lambda: _sum_into(received, terms))

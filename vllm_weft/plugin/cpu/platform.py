@@ -32,7 +32,8 @@ class CompiledCpuPlatform(WeftPlatform, CpuPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        return f"{__package__}.communicator.WeftCpuCommunicator"
+        is_int8 = settings.INT8_MIN_TOKENS.get() is not None
+        return f"{__package__}.communicator.WeftCpu{'Int8' if is_int8 else ''}Communicator"
 
     @classmethod
     def configure_compilation(cls, vllm_config: "VllmConfig") -> None:

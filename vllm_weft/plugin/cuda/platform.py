@@ -4,6 +4,7 @@ from typing import Any
 
 from vllm.platforms.cuda import CudaPlatform
 
+from vllm_weft import settings
 from vllm_weft.plugin.common import WeftPlatform
 
 
@@ -14,6 +15,12 @@ class WeftCudaPlatform(WeftPlatform, CudaPlatform):
 
         super().register_layers()
         moe.register_layers()
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        if settings.INT8_MIN_TOKENS.get() is None:
+            return str(super().get_device_communicator_cls())
+        return "vllm_weft.plugin.cuda.communicator.WeftCudaInt8Communicator"
 
     @classmethod
     def get_attn_backend_cls(cls, *args: Any, **kwargs: Any) -> str:

@@ -152,8 +152,7 @@ def _rules_out(earlier: Task, task: Task) -> bool:
 
 def _is_true_on_any_rank(task: Task, condition: bool) -> bool:
     """The ranks of a collective task take each decision together."""
-    if not FEATURES[task.feature].is_collective:
+    feature = FEATURES[task.feature]
+    if not feature.is_collective:
         return condition
-    from vllm.distributed import get_tp_group
-
-    return any(gather_objects(condition, get_tp_group()))
+    return any(gather_objects(condition, feature.get_rank_group()))

@@ -20,8 +20,6 @@ SINGLE_RANK_REASON = "there is one tensor-parallel rank"
 _OVERLAP_SHAPE = "a decoder layer with its all-reduces"
 # More chunks leave less of a collective exposed, but each reads the weights again.
 _CHUNK_COUNTS = {"cpu": (4, 2), "cuda": (2, 4)}
-# The candidate thresholds.
-_TOKEN_COUNTS = {"cpu": (128, 256, 512, 1024), "cuda": (512, 1024, 2048, 4096, 8192)}
 
 
 def _get_fixed_collectives_reason(config: "VllmConfig") -> str | None:
@@ -85,7 +83,7 @@ class CollectiveOverlap(Feature):
             return reason or Tokens(start)
         if reason := _get_default_off_reason(config):
             return f"{reason}; {settings.OVERLAP_MIN_TOKENS.name} turns it on"
-        return Tokens(_TOKEN_COUNTS[config.device_config.device_type][0])
+        return Tokens(overlap_probe.TOKEN_COUNTS[config.device_config.device_type][0])
 
     def create_probes(self, model: LoadedModel, plan: KernelPlan) -> Iterator[Probe] | None:
         return None if self.is_forced() else self._create_probes(model, plan)
@@ -94,12 +92,7 @@ class CollectiveOverlap(Feature):
         tokens = plan.get_range(self.name)
         if not (stages := overlap_probe.find_stages(model)):
             return
-        steps = Tokens(1, model.config.scheduler_config.max_num_batched_tokens)
-        counts = [
-            count
-            for count in _TOKEN_COUNTS[model.device_type]
-            if tokens.covers(Tokens(count, count)) and steps.covers(Tokens(count, count))
-        ]
+        counts = overlap_probe.list_token_counts(model, tokens)
         create_case = functools.partial(_create_case, model, stages)
         variants = [f"{count} chunks" for count in _CHUNK_COUNTS[model.device_type]]
         yield Probe(_OVERLAP_SHAPE, tokens, counts, create_case, variants)
@@ -145,8 +138,6 @@ def _get_profiling_reason(config: "VllmConfig", start: int, variant: str) -> str
 
 def _get_default_off_reason(config: "VllmConfig") -> str | None:
     parallel = config.parallel_config
-    if parallel.data_parallel_size > 1:
-        return "it is not calibrated with data parallelism"
     if (
         config.device_config.device_type == "cpu"
         and parallel.local_world_size % parallel.tensor_parallel_size == 0

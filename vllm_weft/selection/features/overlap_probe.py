@@ -9,19 +9,37 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from vllm_weft import settings
+from vllm_weft.ops import int8_groups
 from vllm_weft.ops.async_collectives import ALL_REDUCE, start_collective, wait_collective
 from vllm_weft.ops.collectives import get_tp_group
 from vllm_weft.ops.route import route
 from vllm_weft.ops.token_chunks import merge_chunks, take_chunk
 from vllm_weft.ops.verification import Case
+from vllm_weft.report.records import Tokens
 from vllm_weft.selection.feature import LoadedModel
 from vllm_weft.selection.features import probing
 from vllm_weft.selection.features.experts import create_routing_inputs
 from vllm_weft.selection.overlap import get_unchunked_moe_reason
+from vllm_weft.selection.ranges import to_range
 
+# The candidate thresholds.
+TOKEN_COUNTS = {"cpu": (128, 256, 512, 1024), "cuda": (512, 1024, 2048, 4096, 8192)}
 Stages = Sequence[Sequence[Any]]
 # Computes a matmul for a slice of the tokens.
 _Matmul = Callable[[slice], Tensor]
+
+
+def list_token_counts(model: LoadedModel, tokens: Tokens) -> list[int]:
+    """The candidate thresholds in `tokens` that a step can reach."""
+    max_tokens = model.config.scheduler_config.max_num_batched_tokens
+    counts = TOKEN_COUNTS[model.device_type]
+    return [count for count in counts if count <= max_tokens and count in to_range(tokens)]
+
+
+def get_tolerance() -> float:
+    """For chunks against a whole step, of which either may send int8."""
+    return 0.0 if settings.INT8_MIN_TOKENS.get() is None else int8_groups.TOLERANCE
 
 
 def find_stages(model: LoadedModel) -> Stages | None:
@@ -106,4 +124,4 @@ def create_case(model: LoadedModel, stages: Stages, num_tokens: int, num_chunks:
                 results.append(merge_chunks(reduced, 0, num_tokens, 1))
         return results
 
-    return Case(run_chunks, run_whole, run_whole)
+    return Case(run_chunks, run_whole, run_whole, tolerance=get_tolerance())
