@@ -229,7 +229,9 @@ def run_section(name: str, machine: Machine, options: argparse.Namespace) -> dic
                 engines = {BASELINE_VARIANT: baseline, WEFT_VARIANT: engine}
                 has_short = rate == rates[-1] and not options.prefill_only
                 for workload in (PREFILL, *(section.short_workloads if has_short else ())):
-                    result = measure_workload(cluster, engines, workload, rate, options.rounds)
+                    # A short workload's times vary more.
+                    num_rounds = options.rounds * (1 if workload == PREFILL else 2)
+                    result = measure_workload(cluster, engines, workload, rate, num_rounds)
                     record["results"].append(result | describe_plan(engine, section.feature))
                 if section.is_int8:
                     record["perplexity"] = {

@@ -41,6 +41,7 @@ CASES = [
             ("attention_prologue", "sections"),
             ("rotated", "partial sections"),
             ("route", "8 of 128"),
+            ("sum_int8", "2 terms of 4096"),
         )
     ),
 ]

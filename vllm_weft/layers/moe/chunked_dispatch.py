@@ -3,8 +3,8 @@
 A rank computes its own tokens in two halves: one while the first chunk arrives, and one while the
 last chunk's results return. So with enough compute no message is exposed:
 
-    compute   shared expert, own 0 | chunk 0   | chunk 1   | own 1     | sum
-    link      dispatch 0           | dispatch 1| combine 0 | combine 1 |
+    compute   shared expert, own 0 | chunk 0    | chunk 1   | own 1     | sum
+    link      dispatch 0           | dispatch 1 | combine 0 | combine 1 |
 """
 
 from collections import deque

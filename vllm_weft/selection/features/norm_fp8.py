@@ -11,7 +11,7 @@ from vllm_weft.ops.verification import Case
 from vllm_weft.report.records import Tokens
 from vllm_weft.selection.feature import Feature, Kind, LoadedModel, Probe
 from vllm_weft.selection.features import probing
-from vllm_weft.selection.features.providers import describe_norm
+from vllm_weft.selection.features.providers import describe_norm, list_norm_layers
 from vllm_weft.selection.features.requirements import get_fp8_reason, get_gpu_kernel_reason
 from vllm_weft.selection.plan import KernelPlan
 from vllm_weft.selection.ranges import Selection
@@ -37,10 +37,14 @@ class NormFp8(Feature):
         if model.device_type != "cuda":
             return None
         tokens = plan.get_range(self.name)
-        hidden_size = model.config.model_config.get_hidden_size()
         counts = probing.list_token_counts(model, tokens, 64)
-        create_case = functools.partial(_create_case, model, hidden_size)
-        return iter([Probe(describe_norm(hidden_size), tokens, counts, create_case)])
+        config = model.config.model_config
+        # Such as MLA's latent norms. A head's norm feeds attention, and no projection.
+        sizes = {len(layer.weight) for layer in list_norm_layers(model)} - {config.get_head_size()}
+        return (
+            Probe(describe_norm(size), tokens, counts, functools.partial(_create_case, model, size))
+            for size in sorted({config.get_hidden_size(), *sizes}, reverse=True)
+        )
 
 
 def _create_case(model: LoadedModel, hidden_size: int, num_tokens: int, variant: str) -> Case:

@@ -118,6 +118,14 @@ def _list_vllm_layers(model: LoadedModel) -> list[Any]:
     ]
 
 
+def list_norm_layers(model: LoadedModel) -> list[Any]:
+    from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+
+    return [
+        layer for layer in _list_vllm_layers(model) if isinstance(layer, RMSNorm | GemmaRMSNorm)
+    ]
+
+
 def _is_float_tensor(x: object) -> bool:
     return isinstance(x, Tensor) and x.is_floating_point()
 
@@ -131,13 +139,9 @@ class NormProvider(_Provider):
         self.ops = (add_rms_norm_ if has_residual else rms_norm,)
 
     def create_probes(self, model: LoadedModel, plan: KernelPlan) -> Iterator[Probe]:
-        from vllm.model_executor.layers.layernorm import GemmaRMSNorm, RMSNorm
+        from vllm.model_executor.layers.layernorm import GemmaRMSNorm
 
-        layers: Any = [
-            module
-            for module in _list_vllm_layers(model)
-            if isinstance(module, RMSNorm | GemmaRMSNorm)
-        ]
+        layers = list_norm_layers(model)
         groups = probing.group_by_shape(layers, lambda layer: describe_norm(len(layer.weight)))
         main_shape = describe_norm(model.config.model_config.get_hidden_size())
         # A model with its own kernel for the main norms fuses those of its heads too.

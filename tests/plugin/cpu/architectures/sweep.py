@@ -67,7 +67,7 @@ def compute_error(output, logits):
 def compare_text(llm, model):
     # BLIP-2's `forward` requires an image.
     decoder = model.language_model if model.config.model_type == "blip-2" else model
-    requests = llm.generate([{"prompt_token_ids": each} for each in PROMPTS], PARAMS)
+    requests = llm.generate([{"prompt_token_ids": prompt} for prompt in PROMPTS], PARAMS)
     for prompt, request in zip(PROMPTS, requests, strict=True):
         (output,) = request.outputs
         token_ids = torch.tensor([prompt + list(output.token_ids[:-1])])
@@ -179,6 +179,7 @@ def main(log_directory, *model_types):
 
     registry._run_in_subprocess = lambda function: function()
     architectures = list_architectures()
+    Path(log_directory).mkdir(parents=True, exist_ok=True)
     # vLLM collects garbage several times as it starts, which would take most of each fork's time.
     gc.freeze()
     gc.unfreeze = lambda: None

@@ -33,14 +33,14 @@ def _shrink_layers(values):
         return
     per_layer = [k for k, v in values.items() if isinstance(v, list) and len(v) == values[name] > 4]
     types = [values[key] for key in per_layer if isinstance(values[key][0], str)]
-    count = max([2, *(each.index(kind) + 1 for each in types for kind in each)])
+    count = max([2, *(kinds.index(kind) + 1 for kinds in types for kind in kinds)])
     for key, value in values.items():
         if key in per_layer:
             values[key] = value[:count]
         elif re.search(r"_index(es)?$|_indices$|_layers?$", key) and isinstance(value, list):
             values[key] = sorted({min(index, count - 1) for index in value})
         elif key == "per_layer_config" and value:
-            values[key] = {index: each for index, each in value.items() if int(index) < count}
+            values[key] = {index: item for index, item in value.items() if int(index) < count}
     values[name] = count
 
 

@@ -15,8 +15,8 @@ _SPECIAL_TOKEN = re.compile(r"<\|?[\w▁:.-]+\|?>|</\w+>|\[[A-Z_]+\]")
 
 def _create_tokenizer(processor_class, placeholder, extra_tokens):
     """It knows the special tokens that the processor's source names."""
-    classes = [each for each in processor_class.__mro__ if ".models." in each.__module__]
-    source = "".join(inspect.getsource(each) for each in classes)
+    classes = [cls for cls in processor_class.__mro__ if ".models." in cls.__module__]
+    source = "".join(inspect.getsource(cls) for cls in classes)
     placeholders = _SPECIAL_TOKEN.findall(placeholder or "")
     special = list(dict.fromkeys(placeholders + _SPECIAL_TOKEN.findall(source) + extra_tokens))
     # A processor has a default for the tokens that it looks up with `hasattr` or `getattr`.

@@ -10,7 +10,7 @@ from vllm_weft.ops.int8_groups import GROUP_SIZE, INT8_MAX, MIN_SCALE
 _BLOCK_GROUPS = 32
 
 
-@kernel(do_not_specialize=("term_stride", "scale_term_stride"))
+@kernel(do_not_specialize=("scale_term_stride",))
 def _convert_int8_groups(
     out: tl.tensor,
     out_scales: tl.tensor,
