@@ -192,6 +192,20 @@ def test_reported_expert_sum_norm_range_equals_launch_range(
     assert expand_ranges(dict(enumerate(r["range"] for r in records))) == list(range(9, 65))
 
 
+@pytest.mark.parametrize("name", ["capture_fn", "_routing_replay_out"])
+def test_bound_layer_calls_a_router_that_records(create_layer, spies, monkeypatch, name):
+    layer, x = create_layer(), create_input(1)
+    select_experts = mock.Mock(wraps=layer.router.select_experts)
+    monkeypatch.setattr(layer.router, "select_experts", select_experts)
+    layer(x, x)
+    assert not select_experts.called
+
+    monkeypatch.setattr(layer.router, name, mock.Mock())
+
+    assert_close(layer(x, x), compute_expected(layer, x))
+    assert (select_experts.call_count, spies.weft.call_count) == (1, 2)
+
+
 def test_each_layer_shape_gets_a_record(config, create_layer):
     for options in ({}, {}, {"num_experts": 40}, {"has_bias": True}):
         create_layer(bind=False, **options)

@@ -6,7 +6,7 @@ from vllm.model_executor.layers.fused_moe.router.fused_topk_bias_router import F
 from vllm.model_executor.layers.fused_moe.router.fused_topk_router import FusedTopKRouter
 from vllm.model_executor.layers.fused_moe.router.grouped_topk_router import GroupedTopKRouter
 
-from vllm_weft.layers.moe.routing import get_routing_config, records_routing
+from vllm_weft.layers.moe.routing import get_routing_config
 
 NUM_EXPERTS = 16
 BIAS = torch.zeros(NUM_EXPERTS)
@@ -35,9 +35,8 @@ def test_routing_config(router_class, options, expected):
     assert get_routing_config(router, NUM_EXPERTS) == expected
 
 
-@pytest.mark.parametrize("name", ["capture_fn", "_routing_replay_out", "bias_vl"])
-def test_router_with_extra_state_is_not_replaced(monkeypatch, name):
+def test_router_with_a_vision_bias_is_not_replaced(monkeypatch):
     router = FusedTopKRouter(3, NUM_EXPERTS)
-    monkeypatch.setattr(router, name, BIAS)
+    monkeypatch.setattr(router, "bias_vl", BIAS)
 
-    assert get_routing_config(router, NUM_EXPERTS) is None or records_routing(router)
+    assert get_routing_config(router, NUM_EXPERTS) is None
