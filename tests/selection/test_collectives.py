@@ -1,4 +1,4 @@
-"""When the overlap runs, on real configs and with no engine."""
+"""When the overlaps and the int8 collectives run, on real configs and with no engine."""
 
 import pytest
 from vllm import EngineArgs
@@ -10,6 +10,7 @@ from vllm_weft.compilation.base import Tokens
 from vllm_weft.compilation.pipeline import Pipeline
 from vllm_weft.plugin.ascend.passes import adapt_selection
 from vllm_weft.selection import overlap
+from vllm_weft.selection.features import resolve_plan
 
 OVERLAP = "collective_overlap"
 TWO_HOSTS = {"nnodes": 2}
@@ -38,6 +39,7 @@ def create_config(model, monkeypatch):
     [
         (TWO_HOSTS, 128),
         ({"device": "cuda"}, 512),
+        ({"device": "cuda", "data_parallel_size": 2}, 512),
         (TWO_HOSTS | {"min_tokens": 200}, 200),
         ({"min_tokens": 129, "device": "cuda"}, 129),
     ],
@@ -53,7 +55,6 @@ def test_overlap_is_a_candidate_from_its_threshold(create_config, arguments, sta
     [
         ({}, "on one host"),
         (TWO_HOSTS | {"pipeline_parallel_size": 2}, "on one host"),
-        ({"device": "cuda", "data_parallel_size": 2}, "with data parallelism"),
         ({"min_tokens": 16, "tensor_parallel_size": 1}, "one tensor-parallel rank"),
         ({"min_tokens": 130, "device": "cuda"}, "raise --max-num-batched-tokens"),
     ],
@@ -76,3 +77,27 @@ def test_overlap_is_off_on_ascend(create_config):
 def test_moe_layer_that_depends_on_the_batch_is_not_chunked(create_config, arguments, reason):
     assert overlap.get_unchunked_moe_reason(create_config(enable_expert_parallel=True)) is None
     assert reason in overlap.get_unchunked_moe_reason(create_config(**arguments))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ({}, Tokens(128)),
+        ({"device": "cuda"}, Tokens(512)),
+        ({"min_tokens": 9}, Tokens(9)),
+        ({"data_parallel_size": 1}, "it is for MoE models with data_parallel_size above 1"),
+        ({"enable_lora": True}, "LoRA selects adapters by token index"),
+    ],
+)
+def test_expert_overlap_candidates(create_config, arguments, expected):
+    config = create_config(**{"data_parallel_size": 2} | arguments)
+
+    assert resolve_plan(config).selections["expert_overlap"] == expected
+
+
+def test_only_its_own_setting_enables_int8_collectives(create_config, monkeypatch):
+    monkeypatch.setenv(settings.PASSES.name, "+int8_collectives")
+    assert "changes results" in resolve_plan(create_config()).selections["int8_collectives"]
+
+    monkeypatch.setenv(settings.INT8_MIN_TOKENS.name, " 16\r\n")
+    assert resolve_plan(create_config()).selections["int8_collectives"] == Tokens(16)

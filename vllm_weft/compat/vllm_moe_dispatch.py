@@ -49,7 +49,8 @@ def get_unsupported_reason(runner: Any) -> str | None:
 
 def set_dispatch_hook(runner: Any, hook: DispatchHook | None) -> None:
     """Patch one runner, whose class stays the same. None removes the patch."""
-    for name, step in zip(_STEPS, (_dispatch, _apply_experts, _combine), strict=True):
+    steps: tuple[Callable[..., Any], ...] = _dispatch, _apply_experts, _combine
+    for name, step in zip(_STEPS, steps, strict=True):
         vars(runner).pop(name, None)
         if hook is not None:
             vars(runner)[name] = functools.partial(step, runner, hook)
