@@ -28,11 +28,8 @@ KERNEL_OF_PASS = {
 
 
 def create_compilation_config(*capture_sizes, **options):
-    if IS_SIMULATED:  # Inductor times its combo and pointwise kernels, which takes minutes there.
-        options["inductor_compile_config"] = {
-            "combo_kernels": False,
-            "triton.autotune_pointwise": False,
-        }
+    if IS_SIMULATED:  # Inductor times its combo kernels, which takes minutes there.
+        options["inductor_compile_config"] = {"combo_kernels": False}
     return options | {"cudagraph_capture_sizes": list(capture_sizes)}
 
 

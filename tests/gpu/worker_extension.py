@@ -3,12 +3,14 @@
 from collections import Counter
 
 import torch
+from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 from triton.backends.nvidia.driver import CudaLauncher
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.v1.worker.gpu_worker import Worker
 
 from tests.support.exchange_recorder import ExchangeRecorder
 from tests.support.overlap_recorder import OverlapRecorder
+from tests.support.simulator import IS_SIMULATED
 from vllm_weft.benchmark.worker_extension import BenchmarkWorkerExtension
 from vllm_weft.ops.backends.triton.launch import Kernel
 
@@ -61,6 +63,8 @@ def profile_memory(worker, profile=Worker.determine_available_memory):
     return available_bytes
 
 
+if IS_SIMULATED:  # Inductor would take minutes to choose among block sizes.
+    CachingAutotuner.bench = lambda *args, **kwargs: 1.0
 compiled_kernels = {}
 Worker.determine_available_memory = profile_memory
 Kernel.__call__ = launch_kernel
