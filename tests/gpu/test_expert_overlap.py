@@ -88,7 +88,7 @@ def test_error_and_memory_are_no_greater_than_stock(tmp_path, tp_size, mode):
 
 @pytest.mark.num_gpus(2)
 def test_fp8_experts_with_int8_messages(tmp_path):
-    model = models.save_tiny_model("qwen3_moe", tmp_path, **MODEL_CONFIG)
+    model = models.save_tiny_model("qwen3_moe", tmp_path, hidden_size=256, **MODEL_CONFIG)
     options = {"quantization": "fp8_per_block", "dtype": "bfloat16"}
     env = FROM_3_TOKENS | {"VLLM_WEFT_INT8_MIN_TOKENS": "1"}
 

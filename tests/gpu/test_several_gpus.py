@@ -184,7 +184,9 @@ def test_overlap_on_a_side_stream_matches_transformers(model, env, kinds):
     ids=["fp8", "block fp8, int8 collectives"],
 )
 def test_overlap_chunks_quantized_linear_layers(tmp_path, quantization, env):
-    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4, "intermediate_size": 256}
+    # Each rank has whole FP8 blocks.
+    sizes = {"num_attention_heads": 4, "num_key_value_heads": 4}
+    sizes |= {"hidden_size": 256, "intermediate_size": 256}
     model = models.save_tiny_model("qwen3", tmp_path, num_hidden_layers=2, head_dim=64, **sizes)
     run = run_engine(
         model,
