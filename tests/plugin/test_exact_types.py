@@ -87,6 +87,8 @@ def test_vllm_checks_no_exact_type_that_a_subclass_changes():
         # These compare the class that a quantization config names, not the type of an instance.
         ("UnquantizedFusedMoEMethod", "quark.py"),
         ("UnquantizedFusedMoEMethod", "muse_moe_runner.py"),
+        # For elastic expert parallelism, with which `int8_collectives` is off.
+        ("CudaCommunicator", "stateless_coordinator.py"),
     }
 
 

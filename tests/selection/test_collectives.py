@@ -2,6 +2,7 @@
 
 import pytest
 from vllm import EngineArgs
+from vllm.platforms import current_platform
 
 from tests.support.engine import SMALL_ENGINE
 from tests.support.models import save_tiny_model
@@ -101,3 +102,13 @@ def test_only_its_own_setting_enables_int8_collectives(create_config, monkeypatc
 
     monkeypatch.setenv(settings.INT8_MIN_TOKENS.name, " 16\r\n")
     assert resolve_plan(create_config()).selections["int8_collectives"] == Tokens(16)
+
+
+@pytest.mark.parametrize("is_elastic", [False, True])
+def test_int8_communicator_follows_the_plan(create_config, monkeypatch, is_elastic):
+    monkeypatch.setenv(settings.INT8_MIN_TOKENS.name, "16")
+    config = create_config()
+    config.parallel_config.enable_elastic_ep = is_elastic
+    monkeypatch.setattr("vllm_weft.selection.plan._worker_plan", resolve_plan(config))
+
+    assert ("Int8" in current_platform.get_device_communicator_cls()) != is_elastic

@@ -90,6 +90,7 @@ def assert_request_fails(server, timeout):
     return time.monotonic() - start
 
 
+@pytest.mark.matrix
 def test_tensor_parallel_serves_until_a_host_dies(start_cluster, model, tmp_path):
     with serve_on_cluster(start_cluster(2), model, tmp_path, "-tp=2", EAGER) as (server, followers):
         assert_matches_transformers(model, PROMPTS, list(map(server.complete, PROMPTS)))

@@ -32,7 +32,9 @@ class CompiledCpuPlatform(WeftPlatform, CpuPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        is_int8 = settings.INT8_MIN_TOKENS.get() is not None
+        from vllm_weft.selection.features.int8_collectives import needs_int8_communicator
+
+        is_int8 = needs_int8_communicator()
         return f"{__package__}.communicator.WeftCpu{'Int8' if is_int8 else ''}Communicator"
 
     @classmethod

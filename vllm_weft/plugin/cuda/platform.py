@@ -4,7 +4,6 @@ from typing import Any
 
 from vllm.platforms.cuda import CudaPlatform
 
-from vllm_weft import settings
 from vllm_weft.plugin.common import WeftPlatform
 
 
@@ -18,7 +17,9 @@ class WeftCudaPlatform(WeftPlatform, CudaPlatform):
 
     @classmethod
     def get_device_communicator_cls(cls) -> str:
-        if settings.INT8_MIN_TOKENS.get() is None:
+        from vllm_weft.selection.features.int8_collectives import needs_int8_communicator
+
+        if not needs_int8_communicator():
             return str(super().get_device_communicator_cls())
         return "vllm_weft.plugin.cuda.communicator.WeftCudaInt8Communicator"
 

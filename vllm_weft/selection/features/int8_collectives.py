@@ -12,7 +12,7 @@ from vllm_weft.report.records import Tokens
 from vllm_weft.selection.feature import Feature, Kind, LoadedModel, Probe
 from vllm_weft.selection.features import probing
 from vllm_weft.selection.features.requirements import get_batch_invariance_reason
-from vllm_weft.selection.plan import KernelPlan
+from vllm_weft.selection.plan import KernelPlan, get_plan
 from vllm_weft.selection.ranges import Selection, to_range
 
 if TYPE_CHECKING:
@@ -36,6 +36,8 @@ class Int8Collectives(Feature):
             return "it is for CPUs and NVIDIA GPUs"
         if (start := settings.INT8_MIN_TOKENS.get()) is None:
             return f"it changes results; {settings.INT8_MIN_TOKENS.name} turns it on"
+        if parallel.enable_elastic_ep:  # Its groups accept only vLLM's own communicator class.
+            return "enable_elastic_ep=True is not supported"
         if parallel.use_ubatching:
             return "microbatching overlaps its work with vLLM's own collectives"
         return get_batch_invariance_reason() or Tokens(start)
@@ -55,6 +57,10 @@ class Int8Collectives(Feature):
         create_case = functools.partial(_create_case, model, hidden_size)
         tokens = plan.get_range(self.name)
         yield Probe(f"hidden_size={hidden_size}", tokens, [_NUM_CHECKED_TOKENS], create_case)
+
+
+def needs_int8_communicator() -> bool:
+    return (plan := get_plan()) is not None and plan.is_enabled(Int8Collectives.name)
 
 
 def bind_collectives(config: "VllmConfig", plan: KernelPlan) -> None:

@@ -10,7 +10,7 @@ from vllm_weft.ops.int8_groups import GROUP_SIZE, INT8_MAX, MIN_SCALE
 _BLOCK_GROUPS = 32
 
 
-@kernel(do_not_specialize=("scale_term_stride",))
+@kernel(do_not_specialize=("term_stride", "scale_term_stride"))
 def _convert_int8_groups(
     out: tl.tensor,
     out_scales: tl.tensor,
@@ -20,6 +20,7 @@ def _convert_int8_groups(
     scales: tl.tensor,
     scale_token_stride: int,
     scale_term_stride: int,
+    TERM_STRIDE_UNIT: tl.constexpr,
     NUM_TERMS: tl.constexpr,
     HIDDEN_SIZE: tl.constexpr,
     GROUP_SIZE: tl.constexpr,
@@ -45,7 +46,7 @@ def _convert_int8_groups(
         for _ in tl.static_range(NUM_TERMS):
             scale = tl.load(row_scales + groups, groups < NUM_GROUPS, 0).to(tl.float32)
             total += tl.load(row + columns, mask, 0).to(tl.float32) * scale[:, None]
-            row += term_stride
+            row += term_stride * TERM_STRIDE_UNIT
             row_scales += scale_term_stride
     if out_scales is not None:
         maxima = tl.max(tl.where(total == total, tl.abs(total), float("inf")), 1)
@@ -60,14 +61,18 @@ def convert_int8_groups(
     out: Tensor, out_scales: Tensor | None, x: Tensor, scales: Tensor | None
 ) -> None:
     num_tokens, num_terms, hidden_size = x.shape
+    # This stride follows the token count. Its unit tells Triton that loads are aligned.
+    unit = 1 if hidden_size % 16 or x.stride(1) % 16 else 16
     _convert_int8_groups(
         num_tokens * cdiv(hidden_size, GROUP_SIZE * _BLOCK_GROUPS),
         out,
         out_scales,
         x,
-        *x.stride()[:2],
+        x.stride(0),
+        x.stride(1) // unit,
         scales,
         *((0, 0) if scales is None else scales.stride()[:2]),
+        TERM_STRIDE_UNIT=unit,
         NUM_TERMS=num_terms,
         HIDDEN_SIZE=hidden_size,
         GROUP_SIZE=GROUP_SIZE,
