@@ -26,6 +26,8 @@ from vllm_ascend.utils import enable_custom_op
 
 from tests.ascend.machine import HAS_NPU
 from tests.ascend.ranks import MAX_NUM_TOKENS, Run
+from vllm_weft.selection.calibration import calibrator
+from vllm_weft.selection.plan import set_plan
 
 DEVICE = "npu" if HAS_NPU else "cpu"
 WIDTH = 64
@@ -183,6 +185,7 @@ def check(body: str, directory: Path, env: dict[str, str], options: dict) -> Run
     report.unlink(missing_ok=True)
     env = {"VLLM_CACHE_ROOT": str(directory), "VLLM_WEFT_REPORT": str(report), **env}
     torch._dynamo.reset()
+    set_plan(None)  # An earlier test in this process has set one.
     assert enable_custom_op()
     # In the place of the MoE layers that say whether their dispatch has reduced their output.
     dispatch = mock.patch.multiple(
@@ -192,6 +195,8 @@ def check(body: str, directory: Path, env: dict[str, str], options: dict) -> Run
     )
     # FlashComm1 adds a matmul and reduce-scatter fusion, which needs HCCL and has no switch.
     no_fusion = mock.patch.object(graph_fusion_pass_manager, "enable_sp", return_value=False)
+    # Calibration needs a worker, and a device that computes. The plan is then its candidates.
+    no_calibration = mock.patch.object(calibrator, "calibrate", lambda _, candidates: candidates)
     with mock.patch.dict(os.environ, env), dispatch, no_fusion, torch.inference_mode():
         config = make_config(directory, **options)
         config.parallel_config.rank = get_tp_group().rank_in_group
@@ -200,13 +205,13 @@ def check(body: str, directory: Path, env: dict[str, str], options: dict) -> Run
         context = override_forward_context(create_forward_context(None, config))
         with set_current_vllm_config(config), context:
             model = Model(vllm_config=config, body=globals()[body]).to(DEVICE)
+            # As the executor does, but for the attention backend's block size.
+            with mock.patch.object(NPUPlatform, "update_block_size_for_backend"), no_calibration:
+                current_platform.update_block_size_for_backend(config)
             for tokens in (MAX_NUM_TOKENS, *TOKEN_COUNTS):
                 x = torch.randn(tokens, WIDTH, generator=torch.Generator().manual_seed(tokens))
                 x = x.to(DEVICE)
                 torch.testing.assert_close(model(x), model.forward(x), atol=2e-4, rtol=2e-4)
-            # As the executor does, but for the attention backend's block size.
-            with mock.patch.object(NPUPlatform, "update_block_size_for_backend"):
-                current_platform.update_block_size_for_backend(config)
     run = Run(map(json.loads, report.read_text().splitlines()))
     run.cache_directory = config.compilation_config.cache_dir
     return run
