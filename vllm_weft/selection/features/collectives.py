@@ -10,6 +10,11 @@ from vllm_weft.report.records import Tokens
 from vllm_weft.selection.compiler import get_uncompiled_reason
 from vllm_weft.selection.feature import Feature, Kind, LoadedModel, Probe
 from vllm_weft.selection.features import overlap_probe
+from vllm_weft.selection.features.overlap_feature import (
+    OverlapFeature,
+    format_variants,
+    parse_variant,
+)
 from vllm_weft.selection.plan import DEFAULT_VARIANT, KernelPlan, ShapePlan
 from vllm_weft.selection.ranges import Selection
 
@@ -64,14 +69,9 @@ def _get_max_fused_all_reduce_tokens(config: "VllmConfig") -> int:
     return int(size // (model.get_hidden_size() * model.dtype.itemsize))
 
 
-class CollectiveOverlap(Feature):
-    name, kind, is_collective = "collective_overlap", Kind.PASS, True
+class CollectiveOverlap(OverlapFeature):
+    name, kind = "collective_overlap", Kind.PASS
     no_layer_reason = "the model has no decoder layer with a tensor-parallel all-reduce"
-    # The probe leaves out attention, which dilutes a gain, and the chunks' smaller elementwise ops.
-    min_speedup = 1.1
-
-    def is_forced(self) -> bool:
-        return super().is_forced() or settings.OVERLAP_MIN_TOKENS.get() is not None
 
     def select(self, config: "VllmConfig", forced: bool) -> Selection:
         if reason := _get_fixed_collectives_reason(config):
@@ -85,16 +85,13 @@ class CollectiveOverlap(Feature):
             return f"{reason}; {settings.OVERLAP_MIN_TOKENS.name} turns it on"
         return Tokens(overlap_probe.TOKEN_COUNTS[config.device_config.device_type][0])
 
-    def create_probes(self, model: LoadedModel, plan: KernelPlan) -> Iterator[Probe] | None:
-        return None if self.is_forced() else self._create_probes(model, plan)
-
     def _create_probes(self, model: LoadedModel, plan: KernelPlan) -> Iterator[Probe]:
         tokens = plan.get_range(self.name)
         if not (stages := overlap_probe.find_stages(model)):
             return
         counts = overlap_probe.list_token_counts(model, tokens)
         create_case = functools.partial(_create_case, model, stages)
-        variants = [f"{count} chunks" for count in _CHUNK_COUNTS[model.device_type]]
+        variants = format_variants(_CHUNK_COUNTS[model.device_type])
         yield Probe(_OVERLAP_SHAPE, tokens, counts, create_case, variants)
 
     def combine_shapes(
@@ -114,9 +111,7 @@ def _create_case(
 
 
 def _parse_num_chunks(config: "VllmConfig", variant: str) -> int:
-    if variant == DEFAULT_VARIANT:
-        return _CHUNK_COUNTS[config.device_config.device_type][0]
-    return int(variant.split()[0])
+    return parse_variant(variant, _CHUNK_COUNTS[config.device_config.device_type])
 
 
 def get_num_chunks(config: "VllmConfig", plan: KernelPlan) -> int:

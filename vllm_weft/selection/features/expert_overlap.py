@@ -10,12 +10,17 @@ from vllm_weft import settings
 from vllm_weft.ops.collectives import get_shard_size
 from vllm_weft.ops.verification import Case
 from vllm_weft.report.records import Tokens
-from vllm_weft.selection.feature import Feature, Kind, LoadedModel, Probe
+from vllm_weft.selection.feature import Kind, LoadedModel, Probe
 from vllm_weft.selection.features import overlap_probe, probing
 from vllm_weft.selection.features.experts import create_routing_inputs
+from vllm_weft.selection.features.overlap_feature import (
+    OverlapFeature,
+    format_variants,
+    parse_variant,
+)
 from vllm_weft.selection.features.requirements import get_batch_invariance_reason
 from vllm_weft.selection.overlap import get_token_index_cause
-from vllm_weft.selection.plan import DEFAULT_VARIANT, KernelPlan
+from vllm_weft.selection.plan import KernelPlan
 from vllm_weft.selection.ranges import Selection
 
 if TYPE_CHECKING:
@@ -26,17 +31,12 @@ _CHUNK_COUNTS = 2, 4
 
 
 def parse_num_chunks(variant: str) -> int:
-    return _CHUNK_COUNTS[0] if variant == DEFAULT_VARIANT else int(variant.split()[0])
+    return parse_variant(variant, _CHUNK_COUNTS)
 
 
-class ExpertOverlap(Feature):
-    name, kind, is_collective = "expert_overlap", Kind.LAYER, True
+class ExpertOverlap(OverlapFeature):
+    name, kind = "expert_overlap", Kind.LAYER
     no_layer_reason = "the model has none of vLLM's standard MoE layers"
-    # The probe leaves out attention, which dilutes a gain.
-    min_speedup = 1.1
-
-    def is_forced(self) -> bool:
-        return super().is_forced() or settings.OVERLAP_MIN_TOKENS.get() is not None
 
     def get_rank_group(self) -> Any:
         from vllm.distributed import get_ep_group
@@ -59,11 +59,8 @@ class ExpertOverlap(Feature):
             return Tokens(settings.OVERLAP_MIN_TOKENS.get() or 2)
         return Tokens(overlap_probe.TOKEN_COUNTS[device_type][0])
 
-    def create_probes(self, model: LoadedModel, plan: KernelPlan) -> Iterator[Probe] | None:
-        return None if self.is_forced() else self._create_probes(model, plan)
-
     def _create_probes(self, model: LoadedModel, plan: KernelPlan) -> Iterator[Probe]:
-        variants = [f"{count} chunks" for count in _CHUNK_COUNTS]
+        variants = format_variants(_CHUNK_COUNTS)
         for (shape, tokens), layers in probing.group_kernel_layers(model, plan, self.name).items():
             counts = overlap_probe.list_token_counts(model, tokens)
             create_case = functools.partial(_create_case, model, layers)
